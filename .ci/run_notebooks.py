@@ -1,0 +1,49 @@
+"""Execute notebooks top to bottom: `python .ci/run_notebooks.py [--save] [NOTEBOOK ...]`.
+
+With --save, the outputs are written back, without the timings that would change every diff.
+"""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+
+NBS = Path(__file__).resolve().parents[1] / "nbs"
+
+
+def execute(path: Path, save: bool) -> bool:
+    notebook = nbformat.read(path, as_version=4)
+    client = NotebookClient(
+        notebook,
+        extra_arguments=["--IPKernelApp.log_level=ERROR"],
+        record_timing=False,
+        coalesce_streams=True,
+        resources={"metadata": {"path": NBS}},
+    )
+    start = time.perf_counter()
+    try:
+        client.execute()
+    except CellExecutionError as error:
+        print(f"{path.name} FAILED\n{error}", flush=True)
+        return False
+    if save:
+        notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
+        nbformat.write(notebook, path)
+    print(f"{path.name} ran in {time.perf_counter() - start:.0f} s", flush=True)
+    return True
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(NBS.glob("*.ipynb")))
+    parser.add_argument("--save", action="store_true")
+    options = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ["PYTHONWARNINGS"] = "ignore:IProgress not found"
+    passed = [execute(path, options.save) for path in options.notebooks]
+    sys.exit(not all(passed))
