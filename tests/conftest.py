@@ -1,0 +1,86 @@
+"""Tiny random models, saved as folders so that they load as a user's would."""
+
+import json
+
+import pytest
+import torch
+from tiny import FAMILIES, WORDS, tiny_model, tiny_tokenizer
+from transformers import AutoConfig, AutoModel
+
+from pprlib.core import checks
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices():
+    checks._said.clear()
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+    ]
+)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a tiny generator or scorer of some kind."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(kind):
+        path = root / kind
+        if not path.exists():
+            if kind in FAMILIES:
+                model, tokenizer = tiny_model(kind, sharp=False), tiny_tokenizer(bos=kind == "bart")
+            else:
+                torch.manual_seed(0)
+                tokenizer = tiny_tokenizer(bos=True)
+                sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+                sizes |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 48}
+                config = AutoConfig.for_model(
+                    kind, vocab_size=len(tokenizer), max_position_embeddings=66, pad_token_id=0, **sizes
+                )
+                config.initializer_range = 0.2
+                model = AutoModel.from_config(config)
+            model.save_pretrained(path)
+            tokenizer.save_pretrained(path)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture
+def rows():
+    sources = [" ".join(WORDS[(3 * n + i * i) % 17] for i in range(2 + n % 4)) for n in range(24)]
+    return [{"source": text, "references": [" ".join(reversed(text.split()))]} for text in sources]
+
+
+@pytest.fixture
+def data_folder(tmp_path, rows):
+    folder = tmp_path / "toy"
+    folder.mkdir()
+    for name, part in {"train": rows[:16], "validation": rows[16:20], "test": rows[20:]}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def downloaded():
+    """A real model's name, or a skip when it can't be had."""
+
+    def name(model):
+        try:
+            AutoConfig.from_pretrained(model)
+        except OSError:
+            pytest.skip(f"{model} can't be downloaded")
+        return model
+
+    return name

@@ -1,0 +1,81 @@
+import math
+import random
+from statistics import fmean
+
+import pytest
+import torch
+
+from pprlib.losses.edges import Group, total_loss
+from pprlib.losses.ppr import ppr_terms
+
+# Token 1 is EOS. The tree forks at the root (5 beats 6), and after 5 (7 beats 8 and EOS).
+GROUP = Group([(5, 1), (5, 7, 1), (5, 8, 1), (6, 1)], [0.2, 0.9, 0.4, 0.6], reference=(6, 1))
+P = {
+    (5,): 0.5,
+    (6,): 0.4,
+    (5, 1): 0.05,
+    (5, 7): 0.6,
+    (5, 8): 0.3,
+    (5, 7, 1): 0.8,
+    (5, 8, 1): 1.0,
+    (6, 1): 0.5,
+}
+
+
+def on_paper(edges):
+    return torch.tensor([math.log(P[*edge.prefix, edge.token]) for edge in edges], dtype=torch.float64)
+
+
+@pytest.mark.parametrize("weights", [(a, b, c) for a in (0, 1) for b in (0, 1) for c in (0, 10)][1:])
+def test_ppr_on_paper_for_each_mix_of_table_3(weights):
+    reference = -math.log(0.4 * 0.5) / 2
+    pseudo_reference = -math.log(0.5 * 0.6 * 0.8) / 3
+    ranking = (0.4 + 0.2 + 0) / 3  # 0.4 - 0.5 + 0.5, then 0.3 - 0.6 + 0.5, then 0.05 - 0.6 + 0.5 < 0
+    expected = weights[0] * reference + weights[1] * pseudo_reference + weights[2] * ranking
+    assert total_loss(ppr_terms([GROUP], *weights), on_paper).item() == pytest.approx(expected)
+
+
+def brute_force_ranking(groups, p, margin, kind, value):
+    total = 0.0
+    for source, group in enumerate(groups):
+        for prefix in {tokens[:n] for tokens in group.candidates for n in range(len(tokens))}:
+            reach = {}
+            for tokens, utility in zip(group.candidates, group.utilities, strict=True):
+                if tokens[: len(prefix)] == prefix and len(tokens) > len(prefix):
+                    reach.setdefault(tokens[len(prefix)], []).append(utility)
+            ranked = sorted(reach, key=lambda token: -value(reach[token]))
+            for i, better in enumerate(ranked):
+                for j, worse in enumerate(ranked):
+                    if i < j and {"dominate": i == 0, "adjacent": j == i + 1, "all": True}[kind]:
+                        total += max(0, p(source, prefix, worse) - p(source, prefix, better) + margin)
+    return total / (len(groups) * (len(groups[0].candidates) - 1))
+
+
+@pytest.mark.parametrize("value", ["max", "mean"])
+@pytest.mark.parametrize("kind", ["dominate", "adjacent", "all"])
+@pytest.mark.parametrize("seed", range(10))
+def test_ranking_equals_brute_force_on_random_trees(seed, kind, value):
+    draw = random.Random(seed)
+    groups = [
+        Group(
+            [(*draw.choices([2, 3, 4], k=draw.randrange(4)), 1) for _ in range(9)],
+            [draw.random() for _ in range(9)],
+        )
+        for _ in range(3)
+    ]
+
+    def p(*edge):
+        return random.Random(str(edge)).uniform(0.01, 0.99)
+
+    terms = ppr_terms(groups, 0, 0, 1, margin=0.3, pairs=kind, value=value)
+    loss = total_loss(terms, lambda edges: torch.tensor([p(*edge) for edge in edges]).log())
+    expected = brute_force_ranking(groups, p, 0.3, kind, {"max": max, "mean": fmean}[value])
+    assert loss.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("group", [Group([(5, 1), (6, 1)], [0.5, 0.5]), Group([(5, 1), (5, 1)], [0.5, 0.5])])
+def test_no_pairs_gives_zero_with_a_gradient(group):
+    weight = torch.tensor(-1.0, requires_grad=True)
+    loss = total_loss(ppr_terms([group], 0, 0, 10), lambda edges: weight.expand(len(edges)))
+    loss.backward()
+    assert loss == 0 and weight.grad == 0

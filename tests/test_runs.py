@@ -1,0 +1,144 @@
+import json
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import nbformat
+import pytest
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+import pprlib
+from pprlib.runs.folder import home, new_folder, read_record
+from pprlib.runs.run import Run
+from pprlib.runs.settings import Settings, resolve
+
+ROOT = Path(__file__).resolve().parents[1]
+NOTEBOOK = ROOT / "nbs/90_experiments.ipynb"
+
+
+@pytest.fixture
+def tiny(saved, data_folder, tmp_path):
+    return {
+        "model": saved("t5"),
+        "dataset": str(data_folder),
+        "utility": "bert_ibleu",
+        "scorer": saved("bert"),
+        "scorer_layer": 2,
+        "max_steps": 5,
+        "learning_rate": 3e-3,
+        "output_dir": str(tmp_path / "run"),
+    }
+
+
+def finish(parameters):
+    run = Run(resolve(parameters))
+    run.train(), run.evaluate(), run.save()
+    return run
+
+
+def papermill(folder, **parameters):
+    flags = [str(part) for name, value in parameters.items() for part in ("-p", name, value)]
+    command = [sys.executable, "-m", "papermill", NOTEBOOK, *flags]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("kind, method", [("t5", "ppr"), ("bart", "ppr"), ("t5", "mle")])
+def test_plain_transformers_gives_the_saved_predictions(tiny, saved, tmp_path, kind, method):
+    folder = finish(
+        tiny | {"model": saved(kind), "method": method, "max_new_tokens": 8, "max_steps": 12}
+    ).folder
+    names = {"results.json", "predictions.jsonl", "learning_curve.png", "beam_size.png", "model"}
+    assert {path.name for path in folder.iterdir()} == names
+    model, tokenizer = (
+        auto.from_pretrained(folder / "model") for auto in (AutoModelForSeq2SeqLM, AutoTokenizer)
+    )
+    predictions = [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+    for row in predictions:
+        output = model.generate(**tokenizer(model.config.prefix + row["source"], return_tensors="pt"))
+        assert tokenizer.decode(output[0], skip_special_tokens=True) == row["prediction"]
+
+    record = read_record(folder / "results.json")
+    scores = record["scores"]["bert_ibleu"]
+    assert scores["beam_1"] == pytest.approx(sum(row["utility"] for row in predictions) / 4)
+    assert scores["oracle"] >= scores["beam_16"] and {"sampling", "beam_2", "references"} < set(scores)
+    assert record["data"]["name"] == "toy" and record["data"]["train"]["rows"] == 16
+    assert str(tmp_path.parent) not in json.dumps(record)
+
+
+def test_papermill_from_another_folder_with_relative_paths(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def short(sources, candidates):\n    return [-len(c) for c in candidates]\n"
+    )
+    relative = {"dataset": "toy", "output_dir": "out", "utility": "mine.py:short", "bf16": "false"}
+    done = papermill(tmp_path, **tiny | relative)
+    assert done.returncode == 0, done.stderr
+    outputs = [output for cell in json.loads(done.stdout)["cells"] for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    assert "Warm-up" not in str(outputs)
+    for expected in ("Warm-up", "4/4 [", "before", "beam_16", "->", f"Saved in {tmp_path / 'out'}"):
+        assert expected in done.stderr
+    assert read_record(tmp_path / "out/results.json")["settings"]["bf16"] is False
+
+
+def test_papermill_stops_at_a_misspelt_parameter(tmp_path):
+    done = papermill(tmp_path, epocs=1)
+    assert done.returncode != 0 and "Did you mean 'epochs'?" in done.stderr
+
+
+def test_the_notebook_offers_every_setting_with_its_default():
+    (cell,) = (c for c in nbformat.read(NOTEBOOK, 4).cells if "parameters" in c.metadata.get("tags", []))
+    offered = {}
+    exec(cell.source, {}, offered)
+    assert offered == {field.name: field.default for field in fields(Settings)}
+
+
+@pytest.mark.parametrize(
+    "mistake, message",
+    [
+        ({"method": "prp"}, "Did you mean 'ppr'"),
+        ({"preset": "gpu"}, "quick, cpu, paper"),
+        ({"utility": "bleu"}, "bert_ibleu.*file.py:function"),
+        ({"utility": "missing.py:score"}, "no utility file"),
+        ({"dataset": "missing"}, "not a file or folder"),
+        ({"model": "./missing/model/folder"}, "Can't load the model"),
+        ({"max_steps": "many"}, "whole number"),
+        ({"max_steps": 0}, "at least 1"),
+        ({"learning_rate": "nan"}, "at least 0"),
+        ({"fast": "maybe"}, "true or false"),
+        ({"epochs": 1}, "not both"),
+        ({"num_beams": 1}, "at least 2"),
+        ({"tokenize": "words"}, "13a"),
+    ],
+)
+def test_mistakes_stop_before_training_and_leave_no_folder(tiny, mistake, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        Run(resolve(tiny | mistake))
+    assert not Path(tiny["output_dir"]).exists()
+
+
+def test_a_run_never_overwrites_another(tmp_path, monkeypatch):
+    (tmp_path / "nbs").mkdir()
+    (tmp_path / "nbs/90_experiments.ipynb").touch()
+    monkeypatch.chdir(tmp_path / "nbs")
+    assert [new_folder(None, "ppr") for _ in range(2)] == [tmp_path / "runs/ppr-1", tmp_path / "runs/ppr-2"]
+    with pytest.raises(FileExistsError, match="already in use"):
+        new_folder("../runs", "ppr")
+
+
+@pytest.mark.parametrize("start", [ROOT, ROOT / "nbs", ROOT.parent])
+def test_runs_land_in_one_place(start, monkeypatch):
+    monkeypatch.chdir(start)
+    assert home() == ROOT
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "results.json").write_text('{"format_version": 99}')
+    with pytest.raises(ValueError, match="Upgrade"):
+        read_record(tmp_path / "results.json")
+
+
+def test_public_names_load_lazily():
+    assert all(callable(getattr(pprlib, name)) for name in pprlib.__all__)
+    check = "import sys, pprlib, pprlib.runs.settings; pprlib.PrefixTree; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,0 +1,121 @@
+from collections import Counter
+
+import pytest
+import torch
+from tiny import BOS, EOS, PAD, tiny_model, uneven_batch
+
+from pprlib import beam_search
+from pprlib.generation import plain, search
+from pprlib.generation.fallback import has_fast_path
+from pprlib.generation.stepping import GrowingTree
+
+
+def generated(model, input_ids, mask, num_beams, limit, **options):
+    """`generate` itself, with none of the library's code around it."""
+    output = model.generate(
+        input_ids,
+        attention_mask=mask,
+        num_beams=num_beams,
+        num_return_sequences=num_beams,
+        max_new_tokens=limit,
+        forced_eos_token_id=None,
+        **options,
+    )
+    rows = [row[: row.index(EOS) + 1] if EOS in row else row for row in output[:, 1:].tolist()]
+    return [rows[start : start + num_beams] for start in range(0, len(rows), num_beams)]
+
+
+@pytest.mark.parametrize("num_beams, limit", [(1, 12), (2, 12), (5, 3), (16, 12)])
+@pytest.mark.parametrize("seed, vocab_size", [(0, None), (1, None), (2, 200)])
+def test_same_beams_as_generate(family, device, seed, vocab_size, num_beams, limit):
+    model, batch = tiny_model(family, seed, vocab_size).to(device), uneven_batch(seed, device=device)
+    assert has_fast_path(model)
+    assert beam_search(model, *batch, num_beams, limit) == generated(model, *batch, num_beams, limit)
+
+
+@pytest.mark.parametrize("penalty", [0.0, 2.0])
+def test_length_penalty(family, penalty):
+    model, batch = tiny_model(family), uneven_batch()
+    assert beam_search(model, *batch, 4, 10, penalty) == generated(
+        model, *batch, 4, 10, length_penalty=penalty
+    )
+
+
+@pytest.mark.parametrize("method", [search.beam_search, plain.beam_search])
+@pytest.mark.parametrize("num_beams", [1, 4])
+def test_each_source_has_its_own_limit(family, method, num_beams):
+    model, (ids, mask), limits = tiny_model(family), uneven_batch(), [3, 9, 2, 6]
+    alone = [generated(model, ids[i : i + 1], mask[i : i + 1], num_beams, limits[i])[0] for i in range(4)]
+    assert method(model, ids, mask, num_beams, limits) == alone
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_the_shortest_limits(family, limit):
+    model, batch = tiny_model(family), uneven_batch()
+    assert beam_search(model, *batch, 1, limit) == generated(model, *batch, 1, limit)
+
+
+def test_finished_sources_leave_the_batch(family, monkeypatch):
+    sizes, step = [], GrowingTree.step
+    monkeypatch.setattr(
+        GrowingTree, "step", lambda self, tokens: sizes.append(len(tokens)) or step(self, tokens)
+    )
+    beams = search.beam_search(tiny_model(family), *uneven_batch(), 8, [3, 12, 3, 3])
+    assert sizes[:4] == [4, 4, 4, 1]
+    cut = [tokens for own in beams for tokens in own if tokens[-1] != EOS]
+    assert cut and len(cut) < 32 and {len(tokens) for tokens in cut} <= {3, 12}
+
+
+@pytest.mark.parametrize("method", [search.beam_search, plain.beam_search])
+def test_shipped_advice_and_dropout_are_ignored_and_left_in_place(method):
+    expected = generated(tiny_model("bart"), *uneven_batch(), 1, 10)
+    model = tiny_model("bart", dropout=0.5).train()
+    model.generation_config.update(num_beams=4, no_repeat_ngram_size=1, min_length=9, early_stopping=True)
+    assert method(model, *uneven_batch(), 1, 10) == expected
+    assert all(beams[0][0] == BOS for beams in expected)
+    assert model.training and model.generation_config.no_repeat_ngram_size == 1
+
+
+@pytest.mark.parametrize("method", [search.sample, plain.sample])
+def test_sampling_is_unbiased(family, method):
+    model, (ids, mask) = tiny_model(family, vocab_size=120, sharp=False), uneven_batch(lengths=(3,))
+    start = [model.config.decoder_start_token_id, *[BOS] * (family == "bart")]
+    logits = model(ids, decoder_input_ids=torch.tensor([start])).logits[0, -1].detach()
+    if family == "marian":
+        logits[PAD] = -torch.inf
+    torch.manual_seed(0)
+    counts = Counter(t[-1] for t in method(model, ids.expand(4000, -1), mask.expand(4000, -1), len(start)))
+    found = torch.tensor([counts[token] / 4000 for token in range(120)])
+    assert (found - logits.softmax(0)).abs().sum() < 0.2 and len(counts) > 50  # top_k=50 would fail this
+
+
+def test_sampling_a_certain_model_is_greedy(family):
+    model, batch, limits = tiny_model(family), uneven_batch(), [3, 9, 2, 6]
+    model.lm_head.register_forward_hook(lambda _, args, logits: logits * 1e4)
+    assert search.sample(model, *batch, limits) == [
+        one for (one,) in plain.beam_search(model, *batch, 1, limits)
+    ]
+
+
+def test_no_loop_reads_single_values(monkeypatch):
+    model, reads = tiny_model("t5"), []
+    for name in ("item", "__bool__", "__int__", "__float__", "__index__", "tolist"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda self, read=read: reads.append(1) or read(self))
+
+    def count(limit):
+        reads.clear()
+        search.beam_search(model, *uneven_batch(), 8, limit)
+        search.sample(model, *uneven_batch(), limit)
+        return len(reads)
+
+    count(2)
+    assert count(2) == count(12)
+
+
+def test_bad_arguments():
+    model, batch = tiny_model("t5"), uneven_batch()
+    with pytest.raises(ValueError, match="num_beams must be at least 1"):
+        beam_search(model, *batch, num_beams=0)
+    with pytest.raises(ValueError, match="max_new_tokens must be at least 1"):
+        beam_search(model, *batch, max_new_tokens=0)
