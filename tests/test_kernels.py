@@ -23,7 +23,7 @@ def test_onednn_gives_the_default_values_and_gradients(bias):
     "asked, speedup, name",
     [
         ("auto", 2.5, "onednn"),
-        ("auto", 1.2, "onednn_inference"),
+        ("auto", 1.2, "onednn_thin"),
         ("auto", 0.9, "default"),
         ("default", 2.5, "default"),
         ("onednn", 0.9, "onednn"),
@@ -32,11 +32,11 @@ def test_onednn_gives_the_default_values_and_gradients(bias):
 )
 def test_choice(monkeypatch, asked, speedup, name):
     monkeypatch.setenv("PPRLIB_KERNEL", asked)
-    monkeypatch.setattr(kernels, "onednn_speedup", lambda: speedup)
+    monkeypatch.setattr(kernels, "onednn_speedup", lambda *shape: speedup)
     assert kernels.kernel_name() == name
 
 
 def test_timing_leaves_the_random_state_alone():
     state = torch.get_rng_state()
-    kernels.onednn_speedup.__wrapped__()
+    kernels.onednn_speedup.__wrapped__(8, 8)
     assert torch.equal(state, torch.get_rng_state())

@@ -33,6 +33,14 @@ def test_same_beams_as_generate(family, device, seed, vocab_size, num_beams, lim
     assert beam_search(model, *batch, num_beams, limit) == generated(model, *batch, num_beams, limit)
 
 
+def test_a_batch_wide_enough_to_reuse_the_logits_memory(family):
+    model, batch = (
+        tiny_model(family, vocab_size=200, sharp=family in ("bart", "marian")),
+        uneven_batch(lengths=(4, 2, 3) * 7),
+    )
+    assert beam_search(model, *batch, 32, 4) == generated(model, *batch, 32, 4)
+
+
 @pytest.mark.parametrize("penalty", [0.0, 2.0])
 def test_length_penalty(family, penalty):
     model, batch = tiny_model(family), uneven_batch()

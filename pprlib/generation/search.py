@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.kernels import fastest_kernel
+from ..core.kernels import ReusedOutput, fastest_kernel
 from ..core.pretrained import evaluating
 from .conventions import Limits, conventions, limits_of, trim
 from .stepping import GrowingTree, begin
@@ -40,7 +40,7 @@ def best_continuations(
 
 # %% ../../nbs/45_search.ipynb #056a301c
 def _expand(tree: GrowingTree, states: Tensor, scores: Tensor, k: int, barred: list[int]) -> list[Tensor]:
-    sources = max(1, 128 // states.shape[1]) if states.is_cpu else len(states)
+    sources = max(1, 512 // states.shape[1]) if states.is_cpu else len(states)
     parts = []
     for some_states, some_scores in zip(states.split(sources), scores.split(sources), strict=True):
         logits = tree.decoder.logits(some_states).float()
@@ -73,9 +73,11 @@ def _search(model: Any, tree: GrowingTree, num_beams: int, length_penalty: float
     finished = Finished(
         scores.new_full(shape, -torch.inf), tokens.new_zeros(*shape, tree.longest + tree.depth)
     )
+    reused = ReusedOutput(model.get_output_embeddings().weight)
     while True:
         states, k = tree.step(tokens[..., -1]), (1 + len(ends)) * num_beams
-        scores, parents, chosen = _expand(tree, states, scores, k, list(facts.barred))
+        with reused:
+            scores, parents, chosen = _expand(tree, states, scores, k, list(facts.barred))
         tokens = torch.cat([tokens.take_along_dim(parents[..., None], 1), chosen[..., None]], 2)
         ended = torch.isin(chosen, ends) | (tree.depth >= tree.limits[:, None])
         penalty = tree.depth**length_penalty

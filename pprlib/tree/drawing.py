@@ -51,7 +51,10 @@ def draw_tree(tree: PrefixTree[Any], pairs: str, label: Callable[[Any], str], ax
     "Tokens and values in boxes shaded by value, and an arrow for each compared pair."
     low, high = min(tree.utilities), max(tree.utilities)
     shade = plt.get_cmap("Blues")
-    texts = {node: f"{label(node[-1]) if node else 'start'}\n{v:.2f}" for node, v in tree.values.items()}
+    texts = {
+        node: f"{(label(node[-1]).strip() or '␣') if node else 'start'}\n{v:.2f}"
+        for node, v in tree.values.items()
+    }
     colours = {node: shade(0.45 * (v - low) / (high - low or 1)) for node, v in tree.values.items()}
     ax, rows = draw_nodes(tree, texts, colours, ax), rows_of(tree)
     for better, worse in tree.pairs(pairs):
