@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 from tiny import FAMILIES, WORDS, tiny_model, tiny_tokenizer
-from transformers import AutoConfig, AutoModel
+from tokenizers import processors
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from pprlib.core import checks
 
@@ -40,6 +41,13 @@ def saved(tmp_path_factory):
         if not path.exists():
             if kind in FAMILIES:
                 model, tokenizer = tiny_model(kind, sharp=False), tiny_tokenizer(bos=kind == "bart")
+            elif kind in ("gpt2", "gptj", "opt"):
+                torch.manual_seed(0)
+                tokenizer = tiny_tokenizer(bos=False)
+                sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "rotary_dim": 4}
+                config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), initializer_range=0.2, **sizes)
+                model = AutoModelForCausalLM.from_config(config)
+                tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()  # adds no EOS, like GPT-2
             else:
                 torch.manual_seed(0)
                 tokenizer = tiny_tokenizer(bos=True)

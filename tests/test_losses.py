@@ -5,6 +5,7 @@ from statistics import fmean
 import pytest
 import torch
 
+from pprlib.losses.baselines import brio_terms, mrt_terms
 from pprlib.losses.edges import Group, total_loss
 from pprlib.losses.ppr import ppr_terms
 
@@ -33,6 +34,20 @@ def test_ppr_on_paper_for_each_mix_of_table_3(weights):
     ranking = (0.4 + 0.2 + 0) / 3  # 0.4 - 0.5 + 0.5, then 0.3 - 0.6 + 0.5, then 0.05 - 0.6 + 0.5 < 0
     expected = weights[0] * reference + weights[1] * pseudo_reference + weights[2] * ranking
     assert total_loss(ppr_terms([GROUP], *weights), on_paper).item() == pytest.approx(expected)
+
+
+def test_mrt_on_paper():
+    q = [p**0.5 for p in (0.025, 0.24, 0.15, 0.2)]  # the candidates' probabilities, tempered
+    expected = -(q[0] * 0.2 + q[1] * 0.9 + q[2] * 0.4 + q[3] * 0.6) / sum(q)
+    assert total_loss(mrt_terms([GROUP, GROUP], sharpness=0.5), on_paper).item() == pytest.approx(expected)
+
+
+def test_brio_on_paper():
+    f = [math.log(0.24) / 3, math.log(0.2) / 2, math.log(0.15) / 3, math.log(0.025) / 2]  # best first
+    # Of the six pairs, only ranks (1, 3) and (2, 3) are within their margins.
+    ranking = (f[2] - f[0] + 0.2 + f[2] - f[1] + 0.1) / 6
+    expected = -math.log(0.2) / 2 + 10 * ranking
+    assert total_loss(brio_terms([GROUP]), on_paper).item() == pytest.approx(expected)
 
 
 def brute_force_ranking(groups, p, margin, kind, value):
@@ -74,8 +89,9 @@ def test_ranking_equals_brute_force_on_random_trees(seed, kind, value):
 
 
 @pytest.mark.parametrize("group", [Group([(5, 1), (6, 1)], [0.5, 0.5]), Group([(5, 1), (5, 1)], [0.5, 0.5])])
-def test_no_pairs_gives_zero_with_a_gradient(group):
+@pytest.mark.parametrize("terms", [lambda groups: ppr_terms(groups, 0, 0, 10), brio_terms])
+def test_no_pairs_gives_zero_with_a_gradient(group, terms):
     weight = torch.tensor(-1.0, requires_grad=True)
-    loss = total_loss(ppr_terms([group], 0, 0, 10), lambda edges: weight.expand(len(edges)))
+    loss = total_loss(terms([group]), lambda edges: weight.expand(len(edges)))
     loss.backward()
     assert loss == 0 and weight.grad == 0

@@ -7,10 +7,13 @@ from tiny import tiny_model, uneven_batch
 from pprlib import beam_search
 from pprlib.generation import plain, tree_pass
 from pprlib.generation.fallback import has_fast_path
+from pprlib.losses.baselines import brio_terms, mrt_terms
 from pprlib.losses.edges import Group, likelihood, path, total_loss
 from pprlib.losses.ppr import ppr_terms
 
 LOSSES = {
+    "mrt": lambda groups: mrt_terms(groups, 1.0, sharpness=0.5),
+    "brio": brio_terms,
     "mle": lambda groups: [likelihood([group.reference for group in groups])],
     "ppr": ppr_terms,
     "ppr_ranking_alone": lambda groups: ppr_terms(groups, 0, 0, 1, pairs="all", value="mean"),

@@ -58,7 +58,9 @@ def tiny_model(family, seed=0, vocab_size=None, sharp=True, dropout=0.0):
         if "t5" in family:
             model.lm_head.weight.mul_(0.2)
             if sharp:
-                model.lm_head.bias = torch.nn.Parameter(torch.eye(config.vocab_size)[EOS] * (1.5 if gated else 0.3))
+                model.lm_head.bias = torch.nn.Parameter(
+                    torch.eye(config.vocab_size)[EOS] * (1.5 if gated else 0.3)
+                )
             model.decoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight.normal_()
         elif sharp:
             model.final_logits_bias.normal_(std=0.3)[0, EOS] = 1.0 if family == "bart" else 2.5

@@ -63,7 +63,7 @@ def score(utility: Utility, rows: Sequence[Row], candidates: Sequence[str]) -> l
     "The utility of each candidate for its row, checked to be a finite number."
     if not candidates:
         return []
-    columns = {name: [row.get(name) for row in rows] for name in rows[0]}
+    columns: dict[str, list[Any]] = {name: [row.get(name) for row in rows] for name in rows[0]}
     sources = columns["source"]
     found = call(utility, sources, candidates, **columns)
     found = found.tolist() if hasattr(found, "tolist") else found
