@@ -7,6 +7,8 @@ import argparse
 import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -45,5 +47,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ["PYTHONWARNINGS"] = "ignore:IProgress not found"
-    passed = [execute(path, options.save) for path in options.notebooks]
+    jobs = min(len(options.notebooks), os.cpu_count() or 1, 4)
+    if jobs > 1:  # most of a notebook's time is imports, which use one core
+        os.environ["OMP_NUM_THREADS"] = str((os.cpu_count() or 1) // jobs)
+    with ProcessPoolExecutor(jobs) as pool:  # the last notebooks are the slowest, so they start first
+        passed = list(pool.map(partial(execute, save=options.save), reversed(options.notebooks)))
     sys.exit(not all(passed))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from tiny import BOS, EOS, tiny_model
 
-from pprlib.generation.generator import count_unknown, generate, load_generator
+from pprlib.generation.generator import check_limits, count_unknown, generate, load_generator
 
 
 def test_candidates_and_labels_line_up(saved, family):
@@ -20,7 +20,7 @@ def test_candidates_and_labels_line_up(saved, family):
 
 def test_the_limit_follows_the_source_up_to_the_models(saved):
     limits = load_generator(saved("bart")).encode([{"source": "a " * n} for n in (2, 30, 600)]).limits
-    assert limits == [16, 58, 62]
+    assert limits == [11, 53, 62]
 
 
 def test_outputs_come_back_in_order_whatever_the_batch(saved, rows):
@@ -45,6 +45,14 @@ def test_constraints_follow_the_source_behind_eos(saved):
 def test_unknown_characters_are_counted_once(saved, caplog):
     rows = [{"source": "Șeful a"}, {"source": "a", "references": ["{name}"]}, {"source": "b"}]
     assert count_unknown(load_generator(saved("t5")), rows) == 2 and "2 of 3 rows" in caplog.text
+
+
+def test_a_limit_that_would_cut_the_references_is_pointed_out(saved, caplog):
+    generator = load_generator(saved("t5"))
+    check_limits(generator, [{"source": "a b", "references": ["a b c"]}])
+    assert not caplog.text
+    check_limits(generator, [{"source": "a b", "references": ["a b c " * 9]}])
+    assert "Set max_new_tokens" in caplog.text
 
 
 def test_wrong_models(saved, tmp_path):

@@ -10,7 +10,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import pprlib
 from pprlib.runs.folder import home, new_folder, read_record
-from pprlib.runs.run import Run
+from pprlib.runs.inputs import config_for
+from pprlib.runs.run import Run, evaluate, save, train
 from pprlib.runs.settings import Settings, resolve
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,7 +34,7 @@ def tiny(saved, data_folder, tmp_path):
 
 def finish(parameters):
     run = Run(resolve(parameters))
-    run.train(), run.evaluate(), run.save()
+    train(run), evaluate(run), save(run)
     return run
 
 
@@ -43,12 +44,19 @@ def papermill(folder, **parameters):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("kind, method", [("t5", "ppr"), ("bart", "ppr"), ("t5", "mle")])
+@pytest.mark.parametrize("kind, method", [("t5", "ppr"), ("bart", "brio"), ("marian", "mrt"), ("t5", "mle")])
 def test_plain_transformers_gives_the_saved_predictions(tiny, saved, tmp_path, kind, method):
     folder = finish(
         tiny | {"model": saved(kind), "method": method, "max_new_tokens": 8, "max_steps": 12}
     ).folder
-    names = {"results.json", "predictions.jsonl", "learning_curve.png", "beam_size.png", "model"}
+    names = {
+        "results.json",
+        "predictions.jsonl",
+        "learning_curve.png",
+        "beam_size.png",
+        "token_mrr.png",
+        "model",
+    }
     assert {path.name for path in folder.iterdir()} == names
     model, tokenizer = (
         auto.from_pretrained(folder / "model") for auto in (AutoModelForSeq2SeqLM, AutoTokenizer)
@@ -66,6 +74,41 @@ def test_plain_transformers_gives_the_saved_predictions(tiny, saved, tmp_path, k
     assert str(tmp_path.parent) not in json.dumps(record)
 
 
+def test_one_run_scored_by_several_utilities(tiny, saved):
+    names = ["paraphrase", "bert_ibleu", "bip", "parascore"]
+    run = finish(tiny | {"utility": None, "metrics": names[1:], "language_model": saved("gpt2")})
+    assert list(run.results["scores"]) == names
+    assert len({round(scores["references"], 4) for scores in run.results["scores"].values()}) >= 3
+    assert run.results["references"]["length_ratio"] == 1 and "repeat_rate" in run.results["after"]
+
+
+def test_translation_with_the_users_own_constraints(tiny, rows, tmp_path):
+    file = tmp_path / "own.jsonl"
+    file.write_text("".join(json.dumps(row | {"constraints": [row["source"][0]]}) + "\n" for row in rows))
+    run = finish(tiny | {"dataset": str(file), "utility": "bleu_csr"})
+    assert list(run.results["scores"]) == ["bleu_csr", "bleu", "csr"]
+    assert run.results["scores"]["csr"]["references"] == 1
+    assert all(row["constraints"] == [row["source"][0]] for row in run.predictions)
+    assert json.loads((run.folder / "model/config.json").read_text())["prefix"].startswith(
+        "translate English"
+    )
+
+
+@pytest.mark.parametrize(
+    "asked, expected",
+    [
+        ({"method": "ppr"}, {"num_beams": 32, "margin": 0.5, "ranking_weight": 10, "learning_rate": 5e-5}),
+        ({"method": "mrt"}, {"num_beams": 16, "num_train_epochs": 5, "per_device_train_batch_size": 16}),
+        ({"method": "brio"}, {"num_beams": 16, "margin": 0.1, "ranking_weight": 10, "length_exponent": 1}),
+        ({"method": "brio", "model": "facebook/bart-base", "dataset": "mscoco"}, {"ranking_weight": 2}),
+        ({"dataset": "wmt16"}, {"num_beams": 16, "learning_rate": 2e-5, "gradient_accumulation_steps": 8}),
+    ],
+)
+def test_the_paper_preset_is_appendix_a(asked, expected, tmp_path):
+    config = config_for(resolve(asked | {"preset": "paper"}), tmp_path)
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
 def test_papermill_from_another_folder_with_relative_paths(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def short(sources, candidates):\n    return [-len(c) for c in candidates]\n"
@@ -74,7 +117,7 @@ def test_papermill_from_another_folder_with_relative_paths(tiny, tmp_path):
     done = papermill(tmp_path, **tiny | relative)
     assert done.returncode == 0, done.stderr
     outputs = [output for cell in json.loads(done.stdout)["cells"] for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 4
     assert "Warm-up" not in str(outputs)
     for expected in ("Warm-up", "4/4 [", "before", "beam_16", "->", f"Saved in {tmp_path / 'out'}"):
         assert expected in done.stderr
@@ -98,7 +141,7 @@ def test_the_notebook_offers_every_setting_with_its_default():
     [
         ({"method": "prp"}, "Did you mean 'ppr'"),
         ({"preset": "gpu"}, "quick, cpu, paper"),
-        ({"utility": "bleu"}, "bert_ibleu.*file.py:function"),
+        ({"utility": "rouge"}, "bert_ibleu.*file.py:function"),
         ({"utility": "missing.py:score"}, "no utility file"),
         ({"dataset": "missing"}, "not a file or folder"),
         ({"model": "./missing/model/folder"}, "Can't load the model"),
@@ -109,6 +152,11 @@ def test_the_notebook_offers_every_setting_with_its_default():
         ({"epochs": 1}, "not both"),
         ({"num_beams": 1}, "at least 2"),
         ({"tokenize": "words"}, "13a"),
+        ({"metrics": "parascore,rouge"}, "Unknown utility 'rouge'"),
+        ({"metrics": "csr"}, "'constraints' column"),
+        ({"utility": "bleu_csr"}, "is an en-ro pair"),
+        ({"utility": "bleu_csr", "languages": "en-fi"}, "give one as prefix"),
+        ({"languages": "English"}, "two codes"),
     ],
 )
 def test_mistakes_stop_before_training_and_leave_no_folder(tiny, mistake, message):

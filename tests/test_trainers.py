@@ -7,7 +7,7 @@ import torch
 from tiny import share_of_a, tiny_model, tiny_tokenizer
 from transformers import TrainerCallback, TrainingArguments
 
-from pprlib import MLEConfig, MLETrainer, PPRConfig, PPRTrainer
+from pprlib import BRIOTrainer, MLEConfig, MLETrainer, MRTTrainer, PPRConfig, PPRTrainer
 from pprlib.losses import ppr
 
 QUIET = {"disable_tqdm": True, "save_strategy": "no", "per_device_train_batch_size": 4, "max_new_tokens": 5}
@@ -45,6 +45,22 @@ def test_the_hinge_alone_learns_a_toy_utility_unless_its_sign_is_flipped(make, r
     trainer.train()
     learned = trainer.evaluate()["eval_utility"]
     assert learned > 0.9 if sign > 0 else learned < 0.2
+
+
+@pytest.mark.parametrize("kind", [MRTTrainer, BRIOTrainer])
+def test_the_baselines_learn_a_toy_utility_after_a_warm_up(make, rows, kind):
+    settings = {"max_steps": 45, "mle_warmup_steps": 5, "num_beams": 24, "max_new_tokens": 3}
+    data = [row | {"references": ["a b", "c a", "b c"]} for row in rows]  # imitating these scores 1/3 at best
+    trainer = make("marian", kind=kind, data=data, eval_dataset=rows, reference_weight=0, **settings)
+    trainer.train()
+    assert trainer.evaluate()["eval_utility"] > 0.9
+
+
+def test_gaming_gets_a_warning(make, rows, caplog, monkeypatch):
+    outputs = iter(["a b c", "a a a"])
+    monkeypatch.setattr("pprlib.training.trainer.generate", lambda _, some: [[next(outputs)]] * len(some))
+    make(eval_dataset=rows, eval_strategy="steps", eval_steps=2).train()
+    assert "rose from 0.333 to 1.000, but so did repeat_rate from 0% to 100%" in caplog.text
 
 
 def test_fast_and_plain_training_reach_the_same_weights(make, family):

@@ -11,7 +11,8 @@ from statistics import fmean
 
 import torch
 
-from ..generation.generator import Generator, generate
+from ..generation.generator import Generator, generate_tokens
+from ..losses.edges import Tokens
 from ..metrics.utility import Row, Utility
 from ..training.step import score_beams
 
@@ -25,11 +26,11 @@ def decode_all(
     rows: Sequence[Row],
     seed: int,
     track: Callable[[Iterable[str]], Iterable[str]] = iter,
-) -> Outputs:
-    "The rows' outputs under each decoding. Sampling has its own seed, and leaves the caller's alone."
+) -> dict[str, list[list[Tokens]]]:
+    "The rows' beams under each decoding. Sampling has its own seed, and leaves the caller's alone."
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return {name: generate(generator, rows, DECODINGS[name]) for name in track(DECODINGS)}
+        return {name: generate_tokens(generator, rows, DECODINGS[name]) for name in track(DECODINGS)}
 
 # %% ../../nbs/82_evaluation.ipynb #1e97ad81
 def score_all(utility: Utility, rows: Sequence[Row], outputs: Outputs) -> dict[str, list[float]]:

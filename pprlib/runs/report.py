@@ -18,8 +18,8 @@ from ..tree.prefix_tree import PrefixTree
 
 # %% ../../nbs/88_report.ipynb #4ffe6f1b
 def before_and_after(results: Mapping[str, Any]) -> pd.DataFrame:
-    "The greedy outputs on the test rows, before and after training."
-    return pd.DataFrame({name: results[name] for name in ("before", "after")}).T.round(3)
+    "The utility and the audit of the greedy test outputs, before and after training, and of the references."
+    return pd.DataFrame({n: results[n] for n in ("before", "after", "references") if n in results}).round(3)
 
 
 def by_decoding(results: Mapping[str, Any]) -> pd.DataFrame:
@@ -48,8 +48,11 @@ def draw_candidates(run: Run, num_beams: int = 6) -> Any:
 # %% ../../nbs/88_report.ipynb #f9e0c3ac
 def summarise(run: Run) -> None:
     "Tell the terminal the scores, a few outputs, and where the run is."
-    say(f"\n{run.name} on {len(run.predictions)} test examples, greedy:\n{before_and_after(run.results)}")
+    say(f"\n{run.name} on {len(run.predictions)} test examples, greedy:")
+    say(before_and_after(run.results).to_string(na_rep=""))
     say(f"\nAfter training, by decoding:\n{by_decoding(run.results).to_string()}\n")
     for row in run.predictions[:5]:
         say(f"   {row['source']}\n-> {row['prediction']}")
+    if "warning" in run.results:
+        say(f"\nWarning: {run.results['warning']}")
     say(f"\nSaved in {run.folder}")

@@ -19,11 +19,20 @@ from transformers import IntervalStrategy, Trainer
 from ..core.checks import notice
 from ..core.pretrained import evaluating, quietly
 from ..data.examples import as_example
-from ..generation.generator import Batch, Generator, batches, count_unknown, generate, load_generator
+from pprlib.generation.generator import (
+    Batch,
+    Generator,
+    batches,
+    check_limits,
+    count_unknown,
+    generate,
+    load_generator,
+)
 from ..losses.edges import Group, Term, likelihood
+from ..metrics.audit import gaming_warning
 from ..metrics.utility import Row, Utility, columns_for, score
 from .configs import MLEConfig
-from .step import describe, loss_of, pick_references
+from .step import audited, loss_of, pick_references
 
 # %% ../../nbs/62_trainer.ipynb #d39926d8
 def checked_rows(data: Any, name: str, utility: Utility | None) -> list[Row]:
@@ -91,7 +100,7 @@ def validate(generator: Generator, utility: Utility | None, rows: Sequence[Row])
     figures = {"loss": reference_loss(generator, labelled)} if labelled else {}
     if utility is not None:
         outputs = [text for (text,) in generate(generator, rows)]
-        figures |= describe(rows, outputs, score(utility, rows, outputs))
+        figures |= audited(rows, outputs, score(utility, rows, outputs))
     return figures
 
 # %% ../../nbs/62_trainer.ipynb #d4c6bff2
@@ -132,6 +141,8 @@ class MLETrainer(Trainer):
             notice("Training on one GPU. To use them all, start the script with torchrun.")
             args._n_gpu = 1
         count_unknown(self._generator, rows)
+        check_limits(self._generator, rows)
+        self._validations: list[dict[str, float]] = []
         self._figures: dict[str, list[float]] = defaultdict(list)
         super().__init__(model, args, _collate, rows, eval_dataset, tokenizer, **kwargs)
         model.config.use_cache = True  # `Trainer` turns it off, and the saved model would decode slowly
@@ -169,6 +180,12 @@ class MLETrainer(Trainer):
             self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset", self.utility
         )
         found = validate(self._generator, self.utility, rows)
+        if self.utility is not None and self.is_in_train:
+            warnings = (gaming_warning(earlier, found) for earlier in reversed(self._validations))
+            if warning := next(filter(None, warnings), None):
+                notice(warning)
+                self._validations.clear()  # say it again only if it gets worse again
+            self._validations.append(found)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.items()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
