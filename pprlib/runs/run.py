@@ -38,10 +38,9 @@ def shareable(value: Any) -> Any:
     "A setting without its folders, if it names something on this machine."
     if not isinstance(value, str) or not value.strip():
         return value
-    if "," in value:
-        return ",".join(map(shareable, value.split(",")))
-    local = ".py:" in value or os.path.exists(os.path.expanduser(value))
-    return os.path.basename(os.path.abspath(value)) if local else value
+    if os.path.exists(os.path.expanduser(value)):
+        return os.path.basename(os.path.abspath(value))
+    return ",".join(os.path.basename(part) if ".py:" in part else part for part in value.split(","))
 
 # %% ../../nbs/87_run.ipynb #a57ab434
 class Run:
