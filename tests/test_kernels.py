@@ -23,7 +23,8 @@ def test_onednn_gives_the_default_values_and_gradients(bias):
     "asked, speedup, name",
     [
         ("auto", 2.5, "onednn"),
-        ("auto", 1.2, "onednn_thin"),
+        ("auto", 1.1, "onednn_thin"),
+        ("auto", 1.3, "onednn_forward"),
         ("auto", 0.9, "default"),
         ("default", 2.5, "default"),
         ("onednn", 0.9, "onednn"),

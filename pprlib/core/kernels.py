@@ -46,13 +46,13 @@ class OneDnnLinear(torch.autograd.Function):
             rows.sum(0) if for_bias else None,
         )
 
-# %% ../../nbs/03_kernels.ipynb #05e75156
+# %% ../../nbs/03_kernels.ipynb #79e13e06
 class OneDnn(TorchFunctionMode):
-    "Inside this block, large fp32 linear layers on the CPU run on oneDNN: all, or only the `thin` products."
+    "Inside this block, large fp32 linear layers on the CPU run on oneDNN, as far as `reach` says."
 
-    def __init__(self, thin: bool = False):
+    def __init__(self, reach: str = "onednn"):
         super().__init__()
-        self.thin = thin
+        self.reach = reach
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self.linear if func is F.linear else func)(*args, **(kwargs or {}))
@@ -60,9 +60,10 @@ class OneDnn(TorchFunctionMode):
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         fp32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if fp32 and input.is_cpu and input.dim() > 1 and weight.numel() >= 256 * 256:
-            if not self.thin:
+            if self.reach == "onednn":
                 return OneDnnLinear.apply(input, weight, bias)
-            if input.shape[:-1].numel() < THIN and not torch.is_grad_enabled():
+            suits = self.reach == "onednn_forward" or input.shape[:-1].numel() < THIN
+            if suits and not torch.is_grad_enabled():
                 return _product(input, weight, bias)
         return F.linear(input, weight, bias)
 
@@ -86,23 +87,25 @@ def onednn_speedup(rows: int, outputs: int) -> float:
     default, onednn = map(min, zip(*times, strict=True))
     return default / onednn
 
-# %% ../../nbs/03_kernels.ipynb #575c4de1
+# %% ../../nbs/03_kernels.ipynb #e41d412c
 def kernel_name() -> str:
-    "`default`, `onednn_thin` or `onednn`: the one that `PPRLIB_KERNEL` asks for, or else the fastest."
+    "The kernel that `PPRLIB_KERNEL` asks for, or else the fastest."
     asked = os.environ.get("PPRLIB_KERNEL", "auto")
-    check_choice("PPRLIB_KERNEL", asked, ["auto", "default", "onednn_thin", "onednn"])
+    check_choice("PPRLIB_KERNEL", asked, ["auto", "default", "onednn_thin", "onednn_forward", "onednn"])
     with torch.autocast("cpu", enabled=False):
         if asked == "default" or not (thin := onednn_speedup(64, 16384)):
             return "default"
         if asked != "auto":
             return asked
-        return "onednn" if onednn_speedup(512, 2048) > 1.5 else "onednn_thin" if thin > 1.05 else "default"
+        if (thick := onednn_speedup(512, 2048)) > 1.12:
+            return "onednn" if thick > 1.9 else "onednn_forward"
+        return "onednn_thin" if thin > 1.05 else "default"
 
 
 def fastest_kernel(device: torch.device) -> AbstractContextManager[Any]:
     "A block inside which linear layers on `device` use the chosen kernel."
     name = kernel_name() if device.type == "cpu" else "default"
-    return nullcontext() if name == "default" else OneDnn(thin=name == "onednn_thin")
+    return nullcontext() if name == "default" else OneDnn(name)
 
 # %% ../../nbs/03_kernels.ipynb #f0f3cfa4
 class ReusedOutput(TorchFunctionMode):
