@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/04_api.ipynb #d187ef7c
+# %% ../nbs/04_api.ipynb #6abd91f8
 from importlib import import_module
 from typing import Any
 
@@ -41,7 +41,7 @@ _MODULES = {
     "tally_ab_sheet": "runs.comparing",
 }
 
-# %% ../nbs/04_api.ipynb #72625e70
+# %% ../nbs/04_api.ipynb #798e7968
 __all__ = list(_MODULES)
 
 

@@ -9,7 +9,8 @@ import pytest
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import pprlib
-from pprlib.runs.folder import home, new_folder, read_record
+from pprlib.core.records import read_record
+from pprlib.runs.folder import home, new_folder
 from pprlib.runs.inputs import config_for
 from pprlib.runs.run import Run, evaluate, save, train
 from pprlib.runs.settings import Settings, resolve

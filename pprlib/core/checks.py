@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['logger', 'check_choice', 'check_at_least', 'check_aligned', 'notice']
 
-# %% ../../nbs/01_checks.ipynb #d26f32ae
+# %% ../../nbs/01_checks.ipynb #1178ccd5
 import logging
 import math
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from typing import Any
 
 logger = logging.getLogger("pprlib")
 
-# %% ../../nbs/01_checks.ipynb #3f83f75d
+# %% ../../nbs/01_checks.ipynb #5e974eb0
 def check_choice(what: str, value: Any, choices: Iterable[str]) -> None:
     "Raise a `ValueError` unless `value` is one of `choices`."
     valid = list(choices)
@@ -23,13 +23,13 @@ def check_choice(what: str, value: Any, choices: Iterable[str]) -> None:
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(valid)}.")
 
-# %% ../../nbs/01_checks.ipynb #16e5de51
+# %% ../../nbs/01_checks.ipynb #b7b10e23
 def check_at_least(what: str, value: float, least: float) -> None:
     "Raise a `ValueError` unless `value` is finite and no smaller than `least`."
     if not (math.isfinite(value) and value >= least):
         raise ValueError(f"{what} must be at least {least}, but it is {value}.")
 
-# %% ../../nbs/01_checks.ipynb #f5feeb59
+# %% ../../nbs/01_checks.ipynb #9de4fefd
 def check_aligned(sources: Sequence[Any], candidates: Sequence[str]) -> None:
     "Raise unless there is one candidate for each source."
     if isinstance(sources, str) or isinstance(candidates, str):
@@ -40,7 +40,7 @@ def check_aligned(sources: Sequence[Any], candidates: Sequence[str]) -> None:
             "Repeat a source for each of its candidates."
         )
 
-# %% ../../nbs/01_checks.ipynb #2b2d3464
+# %% ../../nbs/01_checks.ipynb #b2cd58a3
 _said: set[str] = set()
 
 

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['quietly', 'load', 'best_device', 'load_frozen', 'token_limit', 'tokenize', 'evaluating']
 
-# %% ../../nbs/02_pretrained.ipynb #a7cf8fbb
+# %% ../../nbs/02_pretrained.ipynb #1a4b8617
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers.utils import logging as hf_logging
 
 from .checks import notice
 
-# %% ../../nbs/02_pretrained.ipynb #77a65dc1
+# %% ../../nbs/02_pretrained.ipynb #80aebf9a
 @contextmanager
 def quietly() -> Iterator[None]:
     "Hide the reports and progress bars of `transformers` for a while."
@@ -31,30 +33,33 @@ def quietly() -> Iterator[None]:
         if bars:
             hf_logging.enable_progress_bar()
 
-# %% ../../nbs/02_pretrained.ipynb #9ac6c059
+# %% ../../nbs/02_pretrained.ipynb #67d8130f
 def load(kind: Any, name: str | Path, **options: Any) -> Any:
-    "`kind.from_pretrained(name)`, with an error that says what to try."
+    "`kind.from_pretrained(name)`, with an error that says what to try. Runs no code that comes with a model."
     try:
         with quietly():
-            return kind.from_pretrained(str(name), **options)
-    except (OSError, ValueError) as error:
+            return kind.from_pretrained(str(name), trust_remote_code=False, **options)
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"Can't load the model {str(name)!r}. Give its name on huggingface.co, such as "
             f"'google-t5/t5-small', or a folder written by save_pretrained. The cause: {cause}"
         ) from None
 
-# %% ../../nbs/02_pretrained.ipynb #e66d1a0b
+# %% ../../nbs/02_pretrained.ipynb #f5a98f94
 def best_device() -> torch.device:
     "This process's GPU if there is one, else the CPU."
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    return device
 
 
 def load_frozen(kind: Any, name: str | Path, **options: Any) -> Any:
     "A model that only scores: in fp32, without dropout or gradients, on the best device."
     return load(kind, name, dtype=torch.float32, **options).eval().requires_grad_(False).to(best_device())
 
-# %% ../../nbs/02_pretrained.ipynb #baa050cf
+# %% ../../nbs/02_pretrained.ipynb #838bab46
 def token_limit(tokenizer: Any, config: Any) -> int:
     "The most tokens that this model can read."
     positions = getattr(config, "max_position_embeddings", None) or 0
@@ -74,7 +79,7 @@ def tokenize(tokenizer: Any, texts: Sequence[str], limit: int, target: bool = Fa
         ids = tokenizer(**given, truncation=True, max_length=limit)["input_ids"]
     return ids
 
-# %% ../../nbs/02_pretrained.ipynb #b2676e34
+# %% ../../nbs/02_pretrained.ipynb #9e1411d4
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     "Turn off dropout and gradients, then put each submodule back in the mode that it had."

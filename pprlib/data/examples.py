@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPLITS', 'as_example', 'to_dataset', 'read_examples', 'with_held_out']
 
-# %% ../../nbs/50_examples.ipynb #29fb8c2c
+# %% ../../nbs/50_examples.ipynb #bd12b468
 import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from ..core.checks import check_choice, notice
 
 SPLITS = ("train", "validation", "test")
 
-# %% ../../nbs/50_examples.ipynb #2034be12
+# %% ../../nbs/50_examples.ipynb #9e446442
 def _texts(value: Any, column: str, where: str) -> list[str]:
     texts = [] if value is None else [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
@@ -41,7 +41,7 @@ def as_example(row: Any, where: str) -> dict[str, Any]:
     lists = ["references", "constraints"] if "constraints" in row else ["references"]
     return {**row, **{name: _texts(row.get(name), name, where) for name in lists}}
 
-# %% ../../nbs/50_examples.ipynb #2e4a9b44
+# %% ../../nbs/50_examples.ipynb #76c8a4a6
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         for number, raw in enumerate(file, 1):
@@ -73,7 +73,7 @@ def to_dataset(rows: Sequence[Mapping[str, Any]], where: str = "The data") -> Da
             raise ValueError(f"{where}: the column {name!r} must hold one kind of value ({error}).") from None
     return Dataset(pyarrow.table(columns))
 
-# %% ../../nbs/50_examples.ipynb #81552e16
+# %% ../../nbs/50_examples.ipynb #5325903b
 def read_examples(path: str | Path, split: str | None = None) -> Dataset | DatasetDict:
     "A JSON Lines file as a `Dataset`, or a folder of splits as a `DatasetDict`. `split` picks one of those."
     path = Path(path).expanduser()
@@ -93,7 +93,7 @@ def read_examples(path: str | Path, split: str | None = None) -> Dataset | Datas
     check_choice("split", split, files)
     return read_examples(files[split])
 
-# %% ../../nbs/50_examples.ipynb #95f5c7fa
+# %% ../../nbs/50_examples.ipynb #080dccdb
 def with_held_out(data: Dataset | DatasetDict) -> DatasetDict:
     "All three splits, the missing ones cut from the training data."
     splits = dict(data) if isinstance(data, DatasetDict) else {"train": data}

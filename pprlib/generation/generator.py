@@ -6,7 +6,7 @@
 __all__ = ['Batch', 'model_input', 'Generator', 'check_generator', 'load_generator', 'batches', 'generate_tokens', 'generate',
            'count_unknown', 'check_limits']
 
-# %% ../../nbs/47_generator.ipynb #dd692be4
+# %% ../../nbs/47_generator.ipynb #5bcddc1b
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from .fallback import has_fast_path
 from ..losses.edges import Edge, Tokens
 from ..metrics.utility import Row
 
-# %% ../../nbs/47_generator.ipynb #7006f63e
+# %% ../../nbs/47_generator.ipynb #a76eb53e
 @dataclass(frozen=True)
 class Batch:
     "Rows as the model reads them, with a length limit for each."
@@ -39,7 +39,7 @@ def model_input(row: Row, prefix: str, eos: str) -> str:
     "The text that the encoder reads for a row."
     return eos.join([prefix + row["source"], *(row.get("constraints") or [])])
 
-# %% ../../nbs/47_generator.ipynb #4681c07a
+# %% ../../nbs/47_generator.ipynb #50b71455
 @dataclass(frozen=True)
 class Generator:
     "A model with its tokenizer and prefix. With `fast=False` it always uses the plain recipe."
@@ -89,7 +89,7 @@ class Generator:
         asked = (self.model, batch.input_ids, batch.attention_mask, edges)
         return tree_pass.edge_log_probs(*asked) if self.is_fast else plain.edge_log_probs(*asked, sequences)
 
-# %% ../../nbs/47_generator.ipynb #a00b4870
+# %% ../../nbs/47_generator.ipynb #ce6d1fa3
 def check_generator(name: str | Path) -> None:
     "Raise unless `name` is an encoder-decoder model. Reads only its config."
     if not load(AutoConfig, name).is_encoder_decoder:
@@ -118,12 +118,13 @@ def load_generator(
         prefix = getattr(model.config, "prefix", None)
     if prefix is None:
         prefix = "paraphrase: " if "t5" in model.config.model_type else ""
-    model.config.prefix = prefix
+    max_new_tokens = max_new_tokens or getattr(model.config, "pprlib_max_new_tokens", None)
+    model.config.prefix, model.config.pprlib_max_new_tokens = prefix, max_new_tokens
     longest = min(max_new_tokens or 256, token_limit(tokenizer, model.config))
     model.generation_config = neutral_config(model, max_new_tokens=longest)
     return Generator(model, tokenizer, prefix, max_new_tokens, fast)
 
-# %% ../../nbs/47_generator.ipynb #5f0badd7
+# %% ../../nbs/47_generator.ipynb #f1bf663b
 def batches(rows: Sequence[Row], size: int) -> list[list[int]]:
     "The rows' indices, in batches of like length."
     order = sorted(range(len(rows)), key=lambda index: len(rows[index]["source"]))
@@ -148,7 +149,7 @@ def generate(generator: Generator, rows: Sequence[Row], num_beams: int | None = 
     "The same, as text."
     return [[generator.text(tokens) for tokens in own] for own in generate_tokens(generator, rows, num_beams)]
 
-# %% ../../nbs/47_generator.ipynb #e7493f84
+# %% ../../nbs/47_generator.ipynb #184e9039
 def count_unknown(generator: Generator, rows: Sequence[Row]) -> int:
     "How many rows hold characters that the vocabulary lacks. Gives a notice if any do."
     tokenizer, count = generator.tokenizer, 0
@@ -165,7 +166,7 @@ def count_unknown(generator: Generator, rows: Sequence[Row]) -> int:
         notice(f"{count} of {len(rows)} rows hold characters that the model can't read or write.")
     return count
 
-# %% ../../nbs/47_generator.ipynb #7aaaf9b6
+# %% ../../nbs/47_generator.ipynb #d09df506
 def check_limits(generator: Generator, rows: Sequence[Row]) -> None:
     "Give a notice if many of the first references would not fit in the length limit."
     some = [row for row in rows[:200] if row["references"]]

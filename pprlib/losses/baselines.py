@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['candidate_edges', 'candidate_log_probs', 'mrt_terms', 'brio_terms']
 
-# %% ../../nbs/32_baselines.ipynb #ede60050
+# %% ../../nbs/32_baselines.ipynb #5ec0ff95
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .edges import Edge, Group, Term, likelihood, path
 
-# %% ../../nbs/32_baselines.ipynb #cd9c9c6e
+# %% ../../nbs/32_baselines.ipynb #e4836972
 def candidate_edges(groups: Sequence[Group]) -> list[Edge]:
     "The paths of all candidates, one after another."
     return [
@@ -31,7 +31,7 @@ def candidate_log_probs(groups: Sequence[Group], log_probs: Tensor) -> Sequence[
     totals = log_probs.new_zeros(len(lengths)).index_add(0, owner, log_probs)
     return totals.split([len(group.candidates) for group in groups])
 
-# %% ../../nbs/32_baselines.ipynb #a1ea4b48
+# %% ../../nbs/32_baselines.ipynb #7b37ea4a
 def mrt_terms(groups: Sequence[Group], reference_weight: float = 0.0, sharpness: float = 0.005) -> list[Term]:
     "Equation 2, as a mean over the sources."
 
@@ -43,10 +43,10 @@ def mrt_terms(groups: Sequence[Group], reference_weight: float = 0.0, sharpness:
 
     return [
         likelihood([group.reference for group in groups], reference_weight),
-        Term(1.0, candidate_edges(groups), risk),
+        Term(1.0, candidate_edges(groups), risk, len(groups)),
     ]
 
-# %% ../../nbs/32_baselines.ipynb #89486d14
+# %% ../../nbs/32_baselines.ipynb #706a85f5
 def brio_terms(
     groups: Sequence[Group],
     reference_weight: float = 1.0,
@@ -55,16 +55,19 @@ def brio_terms(
     length_exponent: float = 1.0,
 ) -> list[Term]:
     "The two terms of Equation 4."
+    pairs = sum(a > b for group in groups for a in group.utilities for b in group.utilities)
 
     def ranking(log_probs: Tensor) -> Tensor:
-        hinges, pairs = [], 0
+        hinges = []
         for group, p in zip(groups, candidate_log_probs(groups, log_probs), strict=True):
             u, order = torch.tensor(group.utilities, dtype=torch.float64).sort(descending=True, stable=True)
             i, j = (ranks.to(p.device) for ranks in torch.where(u[:, None] > u))
             f = (p / p.new_tensor([len(tokens) for tokens in group.candidates]) ** length_exponent)[order]
             hinges.append((f[j] - f[i] + margin * (j - i)).relu())
-            pairs += len(i)
         return torch.cat(hinges).sum() / max(pairs, 1)
 
     references = [group.reference for group in groups]
-    return [likelihood(references, reference_weight), Term(ranking_weight, candidate_edges(groups), ranking)]
+    return [
+        likelihood(references, reference_weight),
+        Term(ranking_weight, candidate_edges(groups), ranking, pairs),
+    ]

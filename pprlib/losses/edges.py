@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tokens', 'Edge', 'path', 'Group', 'Term', 'likelihood', 'total_loss', 'example_group']
 
-# %% ../../nbs/30_edges.ipynb #d3afc284
+# %% ../../nbs/30_edges.ipynb #3ebd0f2b
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,7 +27,7 @@ def path(source: int, tokens: Tokens) -> list[Edge]:
     "The edges that spell a sequence."
     return [Edge(source, tokens[:length], token) for length, token in enumerate(tokens)]
 
-# %% ../../nbs/30_edges.ipynb #5ca55145
+# %% ../../nbs/30_edges.ipynb #2e1d0377
 @dataclass(frozen=True)
 class Group:
     "One source's candidates, their utilities and its reference, which may be empty."
@@ -39,19 +39,20 @@ class Group:
 
 @dataclass(frozen=True)
 class Term:
-    "A part of a loss: `loss` gets the log-probabilities of `edges`, in their order."
+    "A part of a loss: `loss` gets the log-probabilities of `edges`, in order, and is a mean over `size`."
 
     weight: float
     edges: list[Edge]
     loss: Callable[[Tensor], Tensor]
+    size: int
 
-# %% ../../nbs/30_edges.ipynb #9ba21857
+# %% ../../nbs/30_edges.ipynb #db993c66
 def likelihood(sequences: Sequence[Tokens], weight: float = 1.0) -> Term:
     "The mean negative log-likelihood of one sequence for each source."
     edges = [edge for source, tokens in enumerate(sequences) for edge in path(source, tokens)]
-    return Term(weight, edges, lambda log_probs: -log_probs.mean())
+    return Term(weight, edges, lambda log_probs: -log_probs.mean(), len(edges))
 
-# %% ../../nbs/30_edges.ipynb #ae626897
+# %% ../../nbs/30_edges.ipynb #a3fa5b79
 def total_loss(terms: Sequence[Term], log_probs_of: Callable[[list[Edge]], Tensor]) -> Tensor:
     "The weighted sum of the terms, from a single call of `log_probs_of`."
     active = [term for term in terms if term.weight and term.edges]
@@ -62,7 +63,7 @@ def total_loss(terms: Sequence[Term], log_probs_of: Callable[[list[Edge]], Tenso
     first, *rest = (term.weight * term.loss(part) for term, part in zip(active, parts, strict=True))
     return sum(rest, first)
 
-# %% ../../nbs/30_edges.ipynb #0772f276
+# %% ../../nbs/30_edges.ipynb #b377ed6d
 def example_group() -> tuple[Group, list[str]]:
     "The running example as a `Group` with a reference, and the word for each token."
     from pprlib.tree.prefix_tree import CANDIDATES, example_words

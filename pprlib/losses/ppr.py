@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hinge', 'branch_ranking', 'ppr_terms']
 
-# %% ../../nbs/31_ppr_loss.ipynb #e908e347
+# %% ../../nbs/31_ppr_loss.ipynb #89ecf0e4
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -13,12 +13,12 @@ from torch import Tensor
 from .edges import Edge, Group, Term, likelihood
 from ..tree.prefix_tree import PrefixTree
 
-# %% ../../nbs/31_ppr_loss.ipynb #2f5f82b8
+# %% ../../nbs/31_ppr_loss.ipynb #b195764b
 def hinge(better: Tensor, worse: Tensor, margin: float) -> Tensor:
     "Equation 6 for each pair, given the two tokens' log-probabilities."
     return (worse.exp() - better.exp() + margin).relu()
 
-# %% ../../nbs/31_ppr_loss.ipynb #264e5cba
+# %% ../../nbs/31_ppr_loss.ipynb #42af319a
 def branch_ranking(
     groups: Sequence[Group], weight: float, margin: float, pairs: str = "dominate", value: str = "max"
 ) -> Term:
@@ -30,9 +30,11 @@ def branch_ranking(
         for branch in pair  # better, worse, better, worse, ...
     ]
     most_pairs = sum(len(group.candidates) - 1 for group in groups)
-    return Term(weight, edges, lambda log_p: hinge(log_p[0::2], log_p[1::2], margin).sum() / most_pairs)
+    return Term(
+        weight, edges, lambda log_p: hinge(log_p[0::2], log_p[1::2], margin).sum() / most_pairs, most_pairs
+    )
 
-# %% ../../nbs/31_ppr_loss.ipynb #96330881
+# %% ../../nbs/31_ppr_loss.ipynb #77f8b224
 def ppr_terms(
     groups: Sequence[Group],
     reference_weight: float = 1.0,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['side_by_side', 'write_ab_sheet', 'tally_ab_sheet']
 
-# %% ../../nbs/89_comparing.ipynb #a4e9d3e1
+# %% ../../nbs/89_comparing.ipynb #328a3a18
 import csv
 import json
 import random
@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from .folder import read_record, write_record
+from ..core.records import inert, read_record, write_record
 
-# %% ../../nbs/89_comparing.ipynb #c2552f37
+# %% ../../nbs/89_comparing.ipynb #f7abe193
 def _predictions(run: Path) -> dict[str, str]:
     if not (run / "predictions.jsonl").is_file():
         raise FileNotFoundError(f"{run} has no predictions.jsonl. Give the folder of a finished run.")
@@ -37,11 +37,7 @@ def side_by_side(*runs: str | Path) -> pd.DataFrame:
         raise ValueError("These runs have no test source in common. Compare runs on the same data.")
     return table.rename_axis("source")
 
-# %% ../../nbs/89_comparing.ipynb #41a5e2cd
-def _inert(text: str) -> str:
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
+# %% ../../nbs/89_comparing.ipynb #a1c6722e
 def write_ab_sheet(
     first: str | Path, second: str | Path, sheet: str | Path, size: int = 100, seed: int | None = None
 ) -> Path:
@@ -55,13 +51,13 @@ def write_ab_sheet(
         writer = csv.writer(file)
         writer.writerow(["id", "source", "A", "B", "better"])
         for number, ((source, *outputs), a) in enumerate(zip(rows, sides, strict=True), 1):
-            writer.writerow([number, *map(_inert, (source, outputs[a], outputs[1 - a])), ""])
+            writer.writerow([number, *map(inert, (source, outputs[a], outputs[1 - a])), ""])
     write_record(
         key, {"runs": list(table.columns), "run_shown_as_a": {str(n): a for n, a in enumerate(sides, 1)}}
     )
     return key
 
-# %% ../../nbs/89_comparing.ipynb #e91d21a6
+# %% ../../nbs/89_comparing.ipynb #9d6e058e
 def tally_ab_sheet(sheet: str | Path, key: str | Path | None = None) -> dict[str, dict[str, int] | int]:
     "How often each run won, and the numbers of ties and of unanswered rows."
     record = read_record(Path(sheet).with_suffix(".key.json") if key is None else Path(key))

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['before_and_after', 'by_decoding', 'examples', 'draw_candidates', 'summarise']
 
-# %% ../../nbs/88_report.ipynb #3f1f9b47
+# %% ../../nbs/88_report.ipynb #91a63fb6
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
+from ..core.terminal import say
 from .run import Run
-from .terminal import say
 from ..training.step import score_groups
 from ..tree.prefix_tree import PrefixTree
 
-# %% ../../nbs/88_report.ipynb #4ffe6f1b
+# %% ../../nbs/88_report.ipynb #266a34cd
 def before_and_after(results: Mapping[str, Any]) -> pd.DataFrame:
     "The utility and the audit of the greedy test outputs, before and after training, and of the references."
     return pd.DataFrame({n: results[n] for n in ("before", "after", "references") if n in results}).round(3)
@@ -26,7 +26,7 @@ def by_decoding(results: Mapping[str, Any]) -> pd.DataFrame:
     "A row for each utility, and a column for each way of decoding."
     return pd.DataFrame.from_dict(results["scores"], orient="index").round(3)
 
-# %% ../../nbs/88_report.ipynb #0769640a
+# %% ../../nbs/88_report.ipynb #fbf8446f
 def examples(run: Run, count: int = 8) -> pd.DataFrame:
     "The first test rows, with the model's output before and after."
     table = pd.DataFrame(run.predictions[:count]).rename(columns={"prediction": "after"})
@@ -45,7 +45,7 @@ def draw_candidates(run: Run, num_beams: int = 6) -> Any:
     figure.suptitle(rows[0]["source"], parse_math=False)
     return figure
 
-# %% ../../nbs/88_report.ipynb #f9e0c3ac
+# %% ../../nbs/88_report.ipynb #b7725c9a
 def summarise(run: Run) -> None:
     "Tell the terminal the scores, a few outputs, and where the run is."
     say(f"\n{run.name} on {len(run.predictions)} test examples, greedy:")

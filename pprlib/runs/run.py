@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shareable', 'Run', 'train', 'evaluate', 'plots', 'save']
 
-# %% ../../nbs/87_run.ipynb #92b0db2b
+# %% ../../nbs/87_run.ipynb #b0200f98
 import json
 import os
 import shutil
@@ -20,20 +20,22 @@ import matplotlib.pyplot as plt
 from transformers import PrinterCallback, TrainingArguments
 
 from ..core.pretrained import best_device
+from ..core.records import write_record
+from ..core.terminal import bar, notices_shown, say
 from ..generation.generator import generate, load_generator
 from ..metrics.audit import gaming_warning
 from ..metrics.judge import Judge
 from ..metrics.utility import score
 from .analyses import beam_gaps, token_mrr
 from .evaluation import decode_all, means, score_all
-from .folder import environment, new_folder, write_record
+from .folder import environment, new_folder
 from .inputs import TRAINERS, Utilities, config_for, find_data, fingerprint, prefix_for, rows_for
 from .plots import beam_curve, learning_curve, mrr_curve
 from .settings import Settings
-from .terminal import Progress, bar, notices_shown, say
+from ..training.progress import Progress
 from ..training.step import audited
 
-# %% ../../nbs/87_run.ipynb #58124589
+# %% ../../nbs/87_run.ipynb #595fe891
 def shareable(value: Any) -> Any:
     "A setting without its folders, if it names something on this machine."
     if not isinstance(value, str) or not value.strip():
@@ -42,7 +44,7 @@ def shareable(value: Any) -> Any:
         return os.path.basename(os.path.abspath(value))
     return ",".join(os.path.basename(part) if ".py:" in part else part for part in value.split(","))
 
-# %% ../../nbs/87_run.ipynb #a57ab434
+# %% ../../nbs/87_run.ipynb #2453a3ee
 class Run:
     "One model on its way through the stages: pass it to `train`, `evaluate` and `save` in turn."
 
@@ -96,7 +98,7 @@ class Run:
             yield
         self.results["seconds"][name] = round(time.perf_counter() - start, 1)
 
-# %% ../../nbs/87_run.ipynb #e9b313ba
+# %% ../../nbs/87_run.ipynb #e2854214
 def train(run: Run) -> None:
     "Score the untrained model, train, and save the best checkpoint as `model/`."
     rows = run.data["test"]
@@ -106,7 +108,6 @@ def train(run: Run) -> None:
     with run.stage("train"):
         run.trainer.train()
         run.trainer.save_model(str(run.folder / "model"))
-        (run.folder / "model/training_args.bin").unlink()  # a pickle, which no one should have to trust
         shutil.rmtree(run.folder / "checkpoints")
     state, args = run.trainer.state, run.trainer.args
     inherited = {field.name for field in fields(TrainingArguments)}
@@ -119,7 +120,7 @@ def train(run: Run) -> None:
         ],
     }
 
-# %% ../../nbs/87_run.ipynb #04eb82df
+# %% ../../nbs/87_run.ipynb #520a111c
 def evaluate(run: Run) -> None:
     "Decode the test rows in every way, and score, audit and perhaps judge the outputs."
     rows, results = run.data["test"], run.results
@@ -152,7 +153,7 @@ def evaluate(run: Run) -> None:
             if labelled:
                 results["references"] |= run.judge(*references)
 
-# %% ../../nbs/87_run.ipynb #70fc574e
+# %% ../../nbs/87_run.ipynb #c627acff
 def plots(run: Run) -> dict[str, Any]:
     "The run's figures, by name."
     method = run.settings.method
