@@ -27,7 +27,7 @@ _MODULES = {
     "similar_length": "metrics.guards",
     "Fluent": "metrics.guards",
     "beam_search": "generation.fallback",
-    "read_examples": "data.examples",
+    "read_examples": "data.reading",
     "MLEConfig": "training.configs",
     "PPRConfig": "training.configs",
     "MRTConfig": "training.configs",

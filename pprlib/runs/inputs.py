@@ -6,7 +6,7 @@
 __all__ = ['TRAINERS', 'find_data', 'some_of', 'prefix_for', 'rows_for', 'fingerprint', 'function_in_file', 'Utilities',
            'config_for']
 
-# %% ../../nbs/81_inputs.ipynb #76d731c8
+# %% ../../nbs/81_inputs.ipynb #ead75aa4
 import hashlib
 import json
 import random
@@ -26,7 +26,8 @@ from ..core.checks import check_choice, notice
 from ..core.pretrained import load
 from ..data.benchmarks import BENCHMARKS, load_benchmark
 from ..data.constraints import MAX_TOKENS, suits, with_constraints
-from ..data.examples import read_examples, with_held_out
+from ..data.examples import with_held_out
+from ..data.reading import read_examples
 from ..data.sample import sample_examples
 from ..generation.generator import Generator
 from ..metrics.bert_ibleu import BertIBleu
@@ -39,7 +40,7 @@ from .settings import Settings
 from ..training.methods import BRIOTrainer, MRTTrainer, PPRTrainer
 from ..training.trainer import MLETrainer
 
-# %% ../../nbs/81_inputs.ipynb #a96dfb38
+# %% ../../nbs/81_inputs.ipynb #d93bfdfe
 def find_data(dataset: str) -> DatasetDict:
     "The three splits of a data set, by name or path."
     if dataset == "sample":
@@ -61,7 +62,7 @@ def some_of(split: Any, size: int | None, keep: Callable[[Row], bool] | None = N
     kept = order if keep is None else (index for index in order if keep(split[index]))
     return split.select(sorted(islice(kept, size))).to_list()
 
-# %% ../../nbs/81_inputs.ipynb #90a4dd5b
+# %% ../../nbs/81_inputs.ipynb #5806f2eb
 def prefix_for(settings: Settings) -> str | None:
     "The user's prefix, or T5's for translation. None leaves the choice to the model."
     config = load(AutoConfig, str(settings.model))
@@ -91,7 +92,7 @@ def rows_for(settings: Settings, split: Any, size: int | None, generator: Genera
     )
     return with_constraints(generator, rows)
 
-# %% ../../nbs/81_inputs.ipynb #e9e01bda
+# %% ../../nbs/81_inputs.ipynb #45d384fd
 def fingerprint(rows: Sequence[Row]) -> dict[str, Any]:
     "The number of rows, and the SHA-256 of their contents."
     digest = hashlib.sha256()
@@ -99,7 +100,7 @@ def fingerprint(rows: Sequence[Row]) -> dict[str, Any]:
         digest.update(json.dumps(row, sort_keys=True, default=str).encode())
     return {"rows": len(rows), "sha256": digest.hexdigest()}
 
-# %% ../../nbs/81_inputs.ipynb #984d9ab6
+# %% ../../nbs/81_inputs.ipynb #8f2de723
 def function_in_file(spec: str) -> Utility:
     "The function that `file.py:function` names."
     file, _, name = spec.rpartition(":")
@@ -116,7 +117,7 @@ def function_in_file(spec: str) -> Utility:
     )
     return getattr(module, name)
 
-# %% ../../nbs/81_inputs.ipynb #3a458886
+# %% ../../nbs/81_inputs.ipynb #0126910c
 class Utilities:
     "Builds utilities by name. Those that need a scorer share one."
 
@@ -141,7 +142,7 @@ class Utilities:
         }
         return built_in[name]() if name in built_in else function_in_file(name)
 
-# %% ../../nbs/81_inputs.ipynb #ec65a1a1
+# %% ../../nbs/81_inputs.ipynb #7d429e1f
 TRAINERS: dict[str, type[MLETrainer]] = {
     "mle": MLETrainer,
     "mrt": MRTTrainer,
