@@ -37,6 +37,7 @@ _MODULES = {
     "PPRTrainer": "training.methods",
     "MRTTrainer": "training.methods",
     "BRIOTrainer": "training.methods",
+    "load_model": "training.trained",
     "retrieve_pairs": "mbrpg.retrieval",
     "MBRPGTrainer": "mbrpg.trainer",
     "side_by_side": "runs.comparing",

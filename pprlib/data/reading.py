@@ -20,7 +20,7 @@ from .columns import Naming, examples_from
 from .examples import SPLITS, to_dataset
 from .json_files import as_record, json_records
 from .tables import Record, delimited, workbook
-from .text_files import check_start, lines_of, read_text
+from .text_files import check_start, lines_of, text_of
 
 _WORKBOOKS, _JSON = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".json", ".jsonl", ".ndjson")
 ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".parquet", *_JSON, *_WORKBOOKS)
@@ -47,7 +47,7 @@ def _in_file(path: Path, part: str | None, naming: Naming, encoding: str | None)
             raise ValueError(f"Can't read {path} as Parquet: {error}") from None
     if ending != ".json" and path.is_file():  # a pipe can be read only once
         check_start(path)
-    text = read_text(path, encoding)
+    text = text_of(path.read_bytes(), path, encoding)
     if ending in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_records(text, part, naming, path)
     return delimited(list(lines_of(text, path)), naming, path)
@@ -58,9 +58,9 @@ def _in_folder(folder: Path) -> Any:
         return datasets.load_from_disk(str(folder))
     files: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in ENDINGS and (split := _SPLIT_NAMES.get(path.stem.lower())):
-            if files.setdefault(split, path) != path:
-                raise ValueError(f"{files[split]} and {path.name} are both the {split} split. Keep one.")
+        split = _SPLIT_NAMES.get(path.stem.lower()) if path.suffix.lower() in ENDINGS else None
+        if split and files.setdefault(split, path) != path:
+            raise ValueError(f"{files[split]} and {path.name} are both the {split} split. Keep one.")
     if not files:
         raise FileNotFoundError(
             f"{folder} holds no file named train, validation or test, such as train.jsonl."
@@ -83,7 +83,7 @@ def _locate(name: str) -> tuple[Any, str | None]:
         except Exception as error:  # the Hub's client raises many kinds
             cause = str(error).strip()[:400]
             raise FileNotFoundError(
-                f"{name!r} is no file or folder (seen from {Path.cwd()}), and can't be had from the Hub: {cause}"
+                f"{name!r} is no file or folder (seen from {Path.cwd()}), nor on the Hub: {cause}"
             ) from None
     raise FileNotFoundError(f"There is no file or folder {name!r} (seen from {Path.cwd()}).")
 

@@ -55,10 +55,10 @@ def _header(rows: Sequence[Cells], naming: Naming, where: str) -> tuple[int, lis
         names = ["source", "references"][: len(first)]
         notice(f"{where} has no header, and was read as: {', '.join(names)}.")
         return 0, names
+    wanted = f"called {naming.source!r}" if naming.source else "known as a source"
     raise ValueError(
-        f"{where}, line {number}: found no column {f'called {naming.source!r}' if naming.source else 'known as a source'} "
-        f"among {str(first)[:300]}. Set source_column and reference_column to the columns' names or, in a file "
-        "with no header, to their numbers from 1."
+        f"{where}, line {number}: found no column {wanted} among {str(first)[:300]}. Set source_column and "
+        "reference_column to the columns' names or, in a file with no header, to their numbers from 1."
     )
 
 # %% ../../nbs/53_tables.ipynb #6a1e02b3

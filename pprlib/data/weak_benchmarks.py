@@ -42,39 +42,27 @@ def cut(rows: Rows, sizes: dict[str, int | None], where: str) -> dict[str, Rows]
     return parts
 
 # %% ../../nbs/58_weak_benchmarks.ipynb #b3174242
-def _two_parts(name: str, folder: Path) -> tuple[Rows, Rows]:
-    files = sorted(
-        p for p in folder.glob("captions_*.json" if name == "mscoco" else "*") if p.suffix in ENDINGS
-    )
-    training: Rows = []
-    held_out: Rows = []
-    for file in files:
-        if name == "mscoco":
-            (held_out if "_val" in file.name else training).extend(read_examples(file).to_list())
-        else:
-            rows = read_examples(
-                file,
-                source_column=None if _has_votes(file) else 1,
-                reference_column=None if _has_votes(file) else 2,
-            )
-            (held_out if "votes" in rows.column_names else training).extend(rows.to_list())
-    if not (training and held_out):
-        wanted = (
-            "captions_train*.json and captions_val*.json"
-            if name == "mscoco"
-            else "the automatically labelled file and one with votes"
-        )
-        raise FileNotFoundError(
-            f"{name}:FOLDER needs a folder that holds {wanted}, and {str(folder)!r} does not."
-        )
+def _twitter(folder: Path) -> tuple[Rows, Rows]:
+    automatic: Rows = []
+    voted: Rows = []
+    for file in sorted(path for path in folder.glob("*") if path.suffix in ENDINGS):
+        with file.open("rb") as opened:
+            has_votes = b",6)" in opened.read(4096)
+        columns: dict[str, Any] = {} if has_votes else {"source_column": 1, "reference_column": 2}
+        (voted if has_votes else automatic).extend(read_examples(file, **columns).to_list())
+    if not (automatic and voted):
+        raise FileNotFoundError(f"{folder} must hold the automatically labelled file, and one with votes.")
+    return automatic, voted
+
+
+def _mscoco(folder: Path) -> tuple[Rows, Rows]:
+    files = [next(folder.glob(f"captions_{part}*.json"), None) for part in ("train", "val")]
+    if not all(files):
+        raise FileNotFoundError(f"{folder} must hold captions_train*.json and captions_val*.json.")
+    training, held_out = (read_examples(file).to_list() for file in files)
     return training, held_out
 
-
-def _has_votes(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return b",6)" in opened.read(4096)
-
-
+# %% ../../nbs/58_weak_benchmarks.ipynb #bfee3881
 def load_weak_benchmark(name: str, own: str = "") -> DatasetDict:
     "A benchmark's three splits, from the user's `own` copy if one is given."
     sizes = SIZES[name]
@@ -87,7 +75,7 @@ def load_weak_benchmark(name: str, own: str = "") -> DatasetDict:
     elif not own:
         raise ValueError(f"The corpus can't be downloaded. Get it from its authors, and give {name}:FOLDER.")
     else:
-        training, held_out = _two_parts(name, Path(own).expanduser())
+        training, held_out = (_twitter if name == "twitter" else _mscoco)(Path(own).expanduser())
         parts = cut(held_out, {split: sizes[split] for split in ("test", "validation")}, own)
         parts |= cut(training, {"train": sizes["train"]}, own)
     return DatasetDict({split: to_dataset(parts[split]) for split in ("train", "validation", "test")})

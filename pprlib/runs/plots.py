@@ -5,56 +5,61 @@
 # %% auto #0
 __all__ = ['COLOURS', 'learning_curve', 'beam_curve', 'mrr_curve']
 
-# %% ../../nbs/84_plots.ipynb #ba3cce75
+# %% ../../nbs/84_plots.ipynb #4eca09af
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-from .evaluation import BEAM_SIZES
+from ..generation.analyses import by_beam_size
+from ..mbrpg.pictures import COLOUR
 
 COLOURS = {"mle": "#6b7280", "mrt": "#009e73", "brio": "#e69f00", "ppr": "#0072b2"}
+COLOURS |= {"ws": "#8c6d31", "ltsl": "#56b4e9", "mbrpg": COLOUR, "mbrpg+ppr": "#d55e00"}
 
-# %% ../../nbs/84_plots.ipynb #9064ce3c
+# %% ../../nbs/84_plots.ipynb #64eaca05
 _PANELS = {
     "utility": "utility",
     "copy_rate": "share of copies",
     "length": "length (words)",
     "distinct_candidates": "distinct candidates",
 }
+_WITHOUT_UTILITY = {"loss": "loss", "selected": "share selected"}
 
 
 def learning_curve(log: Sequence[Mapping[str, float]], method: str) -> Figure:
     "A panel for each figure in a trainer's log."
-    shown = [name for name in _PANELS if any(name in entry or f"eval_{name}" in entry for entry in log)]
-    figure, axes = plt.subplots(
-        1, len(shown), figsize=(2.7 * len(shown), 2.7), layout="constrained", sharex=True
+    panels = _PANELS if any("eval_utility" in entry for entry in log) else _WITHOUT_UTILITY
+    shown = [name for name in panels if any(name in entry or f"eval_{name}" in entry for entry in log)]
+    size = (2.7 * max(1.5, len(shown)), 2.7)
+    figure, (axes,) = plt.subplots(
+        1, len(shown), figsize=size, layout="constrained", sharex=True, squeeze=False
     )
     for ax, name in zip(axes, shown, strict=True):
         for key, style, label in [(name, "-", "training"), (f"eval_{name}", "o", "validation")]:
             if points := [(entry["step"], entry[key]) for entry in log if key in entry]:
                 ax.plot(*zip(*points, strict=True), style, color=COLOURS[method], label=label)
-        ax.set(xlabel="step", ylabel=_PANELS[name])
+        ax.set(xlabel="step", ylabel=panels[name])
     axes[0].legend()
     return figure
 
-# %% ../../nbs/84_plots.ipynb #31ef227c
+# %% ../../nbs/84_plots.ipynb #4f790655
 def beam_curve(scores: Mapping[str, Mapping[str, float]], utility: str, ax: Any = None) -> Figure:
     "Each method's utility against beam size, as in the paper's Figure 5."
     ax = ax or plt.subplots(figsize=(5, 3.2), layout="constrained")[1]
     for method, found in scores.items():
-        values = [found[f"beam_{size}"] for size in BEAM_SIZES]
-        ax.plot(BEAM_SIZES, values, "o-", color=COLOURS[method], label=method.upper())
+        sizes, values = zip(*by_beam_size(found).items(), strict=True)
+        ax.plot(sizes, values, "o-", color=COLOURS[method], label=method.upper())
     if "references" in found:
         ax.axhline(found["references"], color="black", ls=":", lw=1, label="references")
     ax.set_xscale("log", base=2)
-    ax.set_xticks(BEAM_SIZES, map(str, BEAM_SIZES))
+    ax.set_xticks(sizes, map(str, sizes))
     ax.set(xlabel="beam size", ylabel=utility)
     ax.legend()
     return ax.figure
 
-# %% ../../nbs/84_plots.ipynb #a018b2ab
+# %% ../../nbs/84_plots.ipynb #516a2d49
 def mrr_curve(mrr: Mapping[str, Mapping[str, Any]], ax: Any = None) -> Figure:
     "Each method's token MRR at each step, as in the paper's Figure 6."
     ax = ax or plt.subplots(figsize=(5, 3.2), layout="constrained")[1]

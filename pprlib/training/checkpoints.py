@@ -60,6 +60,10 @@ class SealingTrainer(Trainer):
             )
         return super().train(str(resume_from_checkpoint or "") or None, *args, **kwargs)
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # or a run resumed at its end takes one step more
+            super()._run_epoch(*args, **kwargs)
+
     def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
         with quietly():
             super()._save(output_dir, state_dict)
