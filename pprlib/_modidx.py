@@ -74,6 +74,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'pprlib.data.columns._kept': ('columns.html#_kept', 'pprlib/data/columns.py'),
                                      'pprlib.data.columns._listed': ('columns.html#_listed', 'pprlib/data/columns.py'),
                                      'pprlib.data.columns._named': ('columns.html#_named', 'pprlib/data/columns.py'),
+                                     'pprlib.data.columns._truth': ('columns.html#_truth', 'pprlib/data/columns.py'),
                                      'pprlib.data.columns.examples_from': ('columns.html#examples_from', 'pprlib/data/columns.py'),
                                      'pprlib.data.columns.plain': ('columns.html#plain', 'pprlib/data/columns.py'),
                                      'pprlib.data.columns.roles': ('columns.html#roles', 'pprlib/data/columns.py')},

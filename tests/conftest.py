@@ -92,3 +92,19 @@ def downloaded():
         return model
 
     return name
+
+
+@pytest.fixture
+def tiny(saved, data_folder, tmp_path):
+    """The parameters of a whole run that takes a second."""
+    return {
+        "model": saved("t5"),
+        "dataset": str(data_folder),
+        "utility": "bert_ibleu",
+        "scorer": saved("bert"),
+        "scorer_layer": 2,
+        "selector_model": saved("bert"),
+        "max_steps": 5,
+        "learning_rate": 3e-3,
+        "output_dir": str(tmp_path / "run"),
+    }

@@ -2,8 +2,8 @@ import pytest
 import torch
 from tiny import tiny_model, tiny_tokenizer
 
+from pprlib.generation.analyses import beam_gaps, token_mrr
 from pprlib.generation.generator import load_generator
-from pprlib.runs.analyses import beam_gaps, token_mrr
 
 
 def test_beam_gaps_on_paper():

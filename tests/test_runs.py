@@ -10,27 +10,14 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import pprlib
 from pprlib.core.records import read_record
-from pprlib.runs.folder import home, new_folder
+from pprlib.runs.folder import claim_folder, home
 from pprlib.runs.inputs import config_for
-from pprlib.runs.run import Run, evaluate, save, train
+from pprlib.runs.results import evaluate, save
+from pprlib.runs.run import Run, train
 from pprlib.runs.settings import Settings, resolve
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOK = ROOT / "nbs/90_experiments.ipynb"
-
-
-@pytest.fixture
-def tiny(saved, data_folder, tmp_path):
-    return {
-        "model": saved("t5"),
-        "dataset": str(data_folder),
-        "utility": "bert_ibleu",
-        "scorer": saved("bert"),
-        "scorer_layer": 2,
-        "max_steps": 5,
-        "learning_rate": 3e-3,
-        "output_dir": str(tmp_path / "run"),
-    }
 
 
 def finish(parameters):
@@ -81,6 +68,38 @@ def test_one_run_scored_by_several_utilities(tiny, saved):
     assert list(run.results["scores"]) == names
     assert len({round(scores["references"], 4) for scores in run.results["scores"].values()}) >= 3
     assert run.results["references"]["length_ratio"] == 1 and "repeat_rate" in run.results["after"]
+
+
+@pytest.mark.parametrize("method", ["ws", "ltsl", "mbrpg"])
+def test_runs_on_pseudo_pairs(tiny, method):
+    run = finish(tiny | {"method": method, "utility": None, "batch_size": 2})
+    systems = ["copy", "bm25_hit", *["dynamic_blocking"] * (method == "ws"), "beam_1", "beam_4"]
+    assert list(read_record(run.folder / "results.json")["overlap"]) == systems
+    held_out = {row["source"] for name in ("validation", "test") for row in run.data[name]}
+    assert not held_out & {text for row in run.pairs.rows for text in (row["source"], *row["references"])}
+    assert (run.folder / "pairs.jsonl").exists() == (method != "ws")
+    if method != "ws":
+        scored = pprlib.read_examples(run.folder / "pairs.jsonl")
+        assert len(scored) == len(run.pairs.rows) and 0 < min(scored["score"]) < max(scored["score"]) < 1
+        assert {len(one["rewards"]) for one in run.results["selector"]["rounds"]} == {1 + (method == "mbrpg")}
+        assert all((run.folder / f"{name}.png").exists() for name in ("branches", "rewards", "selector"))
+
+
+def test_plain_sentences_and_a_few_gold_pairs_go_through_both_papers(tiny, rows, tmp_path):
+    (tmp_path / "sentences.txt").write_text("\n".join(row["source"] for row in rows))
+    (tmp_path / "gold.csv").write_text("text,paraphrase\n" + "".join(f"{w} a,a {w}\n" for w in "bcde"))
+    asked = tiny | {"method": "mbrpg+ppr", "dataset": str(tmp_path / "sentences.txt"), "ppr_steps": 3}
+    with pytest.raises(ValueError, match="needs some gold pairs"):
+        finish(asked)
+    run = finish(asked | {"gold": str(tmp_path / "gold.csv")})
+    assert (run.results["first_phase"]["steps"], run.results["steps"]) == (5, 3)
+    assert not any(row["references"] for row in run.trainers[1].train_dataset)
+    assert len(run.data["validation"]) == len(run.data["test"]) == 2 and "auc" not in run.results["selector"]
+
+
+def test_a_noisy_corpus_is_scored_as_it_is(tiny, rows):
+    run = finish(tiny | {"method": "mbrpg", "neighbours": 0})
+    assert pprlib.read_examples(run.folder / "pairs.jsonl").remove_columns("score").to_list() == rows[:16]
 
 
 def test_translation_with_the_users_own_constraints(tiny, rows, tmp_path):
@@ -157,6 +176,11 @@ def test_the_notebook_offers_every_setting_with_its_default():
         ({"metrics": "csr"}, "'constraints' column"),
         ({"utility": "bleu_csr"}, "is an en-ro pair"),
         ({"utility": "bleu_csr", "languages": "en-fi"}, "give one as prefix"),
+        ({"method": "mbrpg", "neighbours": 99}, "at least 100 distinct sentences"),
+        ({"method": "mbrpg", "credit": "token"}, "batch, pair"),
+        ({"method": "mbrpg", "selector_layer": 9}, "no layer 9"),
+        ({"beam_sizes": "0,4"}, "numbers such as"),
+        ({"dataset": "twitter"}, "Get it from its authors"),
         ({"languages": "English"}, "two codes"),
     ],
 )
@@ -170,9 +194,19 @@ def test_a_run_never_overwrites_another(tmp_path, monkeypatch):
     (tmp_path / "nbs").mkdir()
     (tmp_path / "nbs/90_experiments.ipynb").touch()
     monkeypatch.chdir(tmp_path / "nbs")
-    assert [new_folder(None, "ppr") for _ in range(2)] == [tmp_path / "runs/ppr-1", tmp_path / "runs/ppr-2"]
+    live = [claim_folder(None, "ppr", {"seed": 0}) for _ in range(2)]
+    assert [one.path for one in live] == [tmp_path / "runs/ppr-1", tmp_path / "runs/ppr-2"]
+    with pytest.raises(FileExistsError, match="still going"):
+        claim_folder("../runs/ppr-1", "ppr", {"seed": 0})
+    for one, file in zip(live, ["results.json", "checkpoint"], strict=True):
+        (one.path / file).touch()
+        one.release(finished=file == "results.json")
     with pytest.raises(FileExistsError, match="already in use"):
-        new_folder("../runs", "ppr")
+        claim_folder("../runs/ppr-1", "ppr", {"seed": 0})
+    with pytest.raises(FileExistsError, match="another seed"):
+        claim_folder("../runs/ppr-2", "ppr", {"seed": 1})
+    assert claim_folder(None, "ppr", {"seed": 1}).path.name == "ppr-3"
+    assert claim_folder(None, "ppr", {"seed": 0}).path.name == "ppr-2"
 
 
 @pytest.mark.parametrize("start", [ROOT, ROOT / "nbs", ROOT.parent])

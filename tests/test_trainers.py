@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from tiny import share_of_a, tiny_model, tiny_tokenizer
@@ -150,37 +146,16 @@ def test_resuming_in_the_second_epoch_gives_the_same_weights(make, rows, tmp_pat
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=1e-6, rtol=0)
 
 
-def test_accumulation_averages_its_batches(make):
-    settings = {
-        "model": "marian",
-        "optim": "sgd",
-        "max_grad_norm": 0,
-        "max_steps": 2,
-        "learning_rate": 0.05,
-        "mle_warmup_steps": 0,
-    }
-    settings |= {
-        "reference_weight": 0,
-        "pseudo_reference_weight": 0,
-        "utility": lambda s, c: [len(t) + t.count("b") for t in c],
-    }
-    whole, halves = (
-        make(**settings),
-        make(per_device_train_batch_size=2, gradient_accumulation_steps=2, **settings),
-    )
+@pytest.mark.parametrize("kind", [PPRTrainer, MRTTrainer, BRIOTrainer])
+def test_accumulation_is_one_batch(make, kind):
+    settings = {"model": "marian", "kind": kind, "optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.02}
+    settings |= {"mle_warmup_steps": 1, "utility": lambda s, c: [len(t) + t.count("b") for t in c]}
+    whole = make(**settings)
+    halves = make(per_device_train_batch_size=2, gradient_accumulation_steps=2, **settings)
     start = weights(whole)
     whole.train(), halves.train()
     torch.testing.assert_close(weights(whole), weights(halves), atol=1e-5, rtol=0)
     assert (weights(whole) - start).abs().max() > 1e-3
-
-
-def test_two_processes_average_their_gradients(saved, tmp_path):
-    script = Path(__file__).with_name("two_processes.py")
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([sys.executable, *launch, script, saved("t5"), tmp_path], check=True, timeout=300)
-    (start, first), (_, second) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert torch.equal(first, second) and not torch.equal(first, start)
 
 
 def test_bf16(make, family, device):

@@ -82,3 +82,8 @@ def uneven_batch(seed=0, lengths=(7, 2, 5, 3), device="cpu"):
 def share_of_a(sources, candidates):
     """A toy utility: at its best for the output `a a a`."""
     return [text.split().count("a") / max(3, len(text.split())) for text in candidates]
+
+
+def flags(parameters):
+    """A run's parameters as the command line takes them."""
+    return [f"--{name.replace('_', '-')}={value}" for name, value in parameters.items()]

@@ -26,7 +26,6 @@ REFERENCES = re.compile(
     "completion|positive|translation|summary|answer|response"
 )
 LABELS = re.compile("label|(is)?duplicate|isparaphrase|quality")
-_TRUTH = dict.fromkeys(["1", "1.0", "true", "yes"], True) | dict.fromkeys(["0", "0.0", "false", "no"], False)
 
 
 def plain(name: Any) -> str:
@@ -95,14 +94,20 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _truth(value: Any) -> bool | None:
+    text = str(value).strip().casefold()
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    return {"true": True, "yes": True, "false": False, "no": False}.get(text)
+
+
 def _kept(value: Any, label: str, where: str) -> bool | None:
-    text = "" if value is None else str(value).strip().casefold()
-    if text and text not in _TRUTH:
+    if (truth := _truth(value)) is None and value is not None and str(value).strip():
         raise ValueError(
             f"{where}: the label {label!r} must be 0 or 1, but it is {value!r}. "
             "If it is no paraphrase label, set label_column to 'none'."
         )
-    return _TRUTH.get(text)
+    return truth
 
 
 def examples_from(
@@ -114,11 +119,7 @@ def examples_from(
         return
     names = list(dict.fromkeys(name for _, row in rows for name in row))
     source, references, labels = roles(names, naming, where)
-    if (
-        labels
-        and not naming.label
-        and not any(str(row.get(labels[0])).strip().casefold() in _TRUTH for _, row in rows)
-    ):
+    if labels and not naming.label and all(_truth(row.get(labels[0])) is None for _, row in rows):
         labels = []
     others = {
         name: f"{name}_2" if name in ("source", "references") else name

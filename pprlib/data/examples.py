@@ -27,7 +27,7 @@ def _texts(value: Any, column: str, where: str) -> list[str]:
         raise ValueError(f"{where}: {column!r} must be a text or a list of texts, but it is {value!r}.")
     if any(len(text) > MAX_TEXT for text in texts):
         raise ValueError(f"{where}: {column!r} is longer than {MAX_TEXT:,} characters. Cut it into parts.")
-    return [text.strip() for text in texts if text.strip()]
+    return [text.replace("\xa0", " ").strip() for text in texts if text.strip()]
 
 
 def as_example(row: Any, where: str) -> dict[str, Any]:

@@ -48,6 +48,8 @@ def _in_file(path: Path, part: str | None, naming: Naming, encoding: str | None)
     if ending != ".json" and path.is_file():  # a pipe can be read only once
         check_start(path)
     text = text_of(path.read_bytes(), path, encoding)
+    if text.startswith("```") and (inside := text.rstrip()).endswith("\n```"):  # pasted from a chat
+        text = inside[inside.index("\n") : -3]
     if ending in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_records(text, part, naming, path)
     return delimited(list(lines_of(text, path)), naming, path)

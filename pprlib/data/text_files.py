@@ -38,6 +38,8 @@ def _guess(raw: bytes, path: Path) -> str:
         telling = b"\n".join([line for line in raw.splitlines() if not line.isascii()][:2000])
         matches = from_bytes(telling, cp_isolation=_USUAL, threshold=0.5)
     if (best := matches.best()) is None:
+        if b"\0" in raw:
+            raise ValueError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
         raise ValueError(f"{path} is not text in any usual encoding. Save it as UTF-8, or set encoding.")
     close = [
         match

@@ -31,7 +31,7 @@ def cut(rows: Rows, sizes: dict[str, int | None], where: str) -> dict[str, Rows]
     pairs = sorted((source, sorted(texts - {source})) for texts, source in distinct.items() if len(texts) > 1)
     if len(pairs) < (needed := sum(size or 1 for size in sizes.values())):
         raise ValueError(
-            f"{where} holds {len(pairs):,} distinct paraphrase pairs, and the paper's splits take {needed:,}. "
+            f"{where} holds {len(pairs):,} distinct pairs, and the paper's splits take {needed:,}. "
             "Give the whole corpus, or pass the path alone as dataset for smaller splits."
         )
     random.Random(0).shuffle(pairs)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Utility', 'Row', 'name_of', 'columns_for', 'call', 'score']
 
-# %% ../../nbs/20_utilities.ipynb #5e559c88
+# %% ../../nbs/20_utilities.ipynb #154b5850
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from typing import Any
 Utility = Callable[..., Sequence[float]]
 Row = Mapping[str, Any]  # an example: its `source`, its `references`, and any other columns
 
-# %% ../../nbs/20_utilities.ipynb #e5d40fa1
+# %% ../../nbs/20_utilities.ipynb #f93e42e2
 def name_of(utility: Utility) -> str:
     "What to call a utility in a message."
     return getattr(utility, "__name__", type(utility).__name__)
@@ -31,6 +31,10 @@ def columns_for(utility: Utility, available: Collection[str]) -> list[str]:
     parameters = _parameters(utility)
     named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     lists = {"prompts", "completions"} if "completions" in parameters else {p.name for p in named[:2]}
+    if len(lists) < 2 and not any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+        raise ValueError(
+            f"The utility {name_of(utility)} must take two lists: the sources and the candidates."
+        )
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in {*lists, *available}:
             raise ValueError(
@@ -40,7 +44,7 @@ def columns_for(utility: Utility, available: Collection[str]) -> list[str]:
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return [name for name in available if name not in lists and (takes_all or name in parameters)]
 
-# %% ../../nbs/20_utilities.ipynb #661ba0e3
+# %% ../../nbs/20_utilities.ipynb #90383ff8
 def call(utility: Utility, sources: Sequence[str], candidates: Sequence[str], **columns: Any) -> Any:
     "Call `utility` with the two lists, and with those of `columns` that it asks for."
     wanted = {name: columns[name] for name in columns_for(utility, columns)}
@@ -51,7 +55,7 @@ def call(utility: Utility, sources: Sequence[str], candidates: Sequence[str], **
         wanted["prompts"] = list(sources)
     return utility(completions=list(candidates), **wanted)
 
-# %% ../../nbs/20_utilities.ipynb #9a0b2853
+# %% ../../nbs/20_utilities.ipynb #d8c08062
 def _is_finite(value: Any) -> bool:
     try:
         return math.isfinite(value)

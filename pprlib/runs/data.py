@@ -99,8 +99,8 @@ def splits_for(settings: Settings, training: bool = True) -> dict[str, Any]:
         any(split["references"][:]) for name, split in found.items() if name != "train" or len(found) == 1
     ):
         raise ValueError(
-            f"{settings.method} needs some gold pairs, to tell what helps, and {settings.dataset} has none to "
-            "validate on. Set gold to a file of true pairs: a hundred will do."
+            f"{settings.method} needs some gold pairs, and {settings.dataset} has none to validate on. "
+            "Set gold to a file of true pairs: a hundred will do."
         )
     return dict(with_held_out(found))
 

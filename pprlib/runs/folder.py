@@ -9,6 +9,7 @@ __all__ = ['home', 'RunFolder', 'claim_folder', 'environment']
 import platform
 import re
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import chain, count

@@ -19,7 +19,9 @@ from ..tree.prefix_tree import PrefixTree
 # %% ../../nbs/88_report.ipynb #266a34cd
 def before_and_after(results: Mapping[str, Any]) -> pd.DataFrame:
     "The utility and the audit of the greedy test outputs, before and after training, and of the references."
-    return pd.DataFrame({n: results[n] for n in ("before", "after", "references") if n in results}).round(3)
+    table = pd.DataFrame({n: results[n] for n in ("before", "after", "references") if n in results}).round(3)
+    translates = results.get("settings", {}).get("utility") in ("bleu_csr", "csr")
+    return table.loc[["utility", "copy_rate", "length"]] if translates else table  # the rest is for English
 
 
 def by_decoding(results: Mapping[str, Any]) -> pd.DataFrame:

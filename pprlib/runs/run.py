@@ -58,9 +58,8 @@ class Run:
         self.is_main = process_index() == 0
         with self.stage("prepare"):
             splits = splits_for(settings, training)
-            say(
-                f"{settings.method.upper() if training else 'Evaluating'} on {shareable(settings.dataset)}. Loading the models."
-            )
+            task = settings.method.upper() if training else "Evaluating"
+            say(f"{task} on {shareable(settings.dataset)}. Loading the models.")
             self._load(settings, splits)
             if training or settings.output_dir:
                 self.folder = on_main(self._claim)

@@ -1,0 +1,41 @@
+import json
+import socket
+import subprocess
+import sys
+
+import in_processes
+import torch
+from tiny import flags
+
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def test_two_processes_reach_the_weights_of_one(saved, tmp_path):
+    models = saved("t5"), saved("bert")
+    subprocess.run(
+        [sys.executable, *TORCHRUN, in_processes.__file__, *models, tmp_path], check=True, timeout=400
+    )
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    alone = in_processes.train_all(*models, tmp_path / "alone")
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    torch.testing.assert_close(first, alone, atol=1e-5, rtol=0)
+    assert all(change.abs().max() > 1e-3 for change in alone.values())
+
+
+def test_a_whole_run_under_accelerate_launch(tiny, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes=2",
+    ]  # CPUs, if there are none
+    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}", "-m", "pprlib", "train"]
+    asked = tiny | {"method": "mbrpg+ppr", "ppr_steps": 2, "batch_size": 2, "accumulation_steps": 2}
+    done = subprocess.run(
+        [sys.executable, *launch, *flags(asked)], capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0 and done.stderr.count("Saved in") == 1, done.stderr
+    assert json.loads((tmp_path / "run/results.json").read_text())["processes"] == 2

@@ -1,0 +1,86 @@
+"""Whatever stops a run, the same command finishes it as if nothing had."""
+
+import errno
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import flags, tiny_model, tiny_tokenizer
+
+from pprlib.__main__ import main
+from pprlib.runs import results
+from pprlib.training import checkpoints
+
+KILLED_WHILE_SAVING = """
+import os, signal, sys, torch
+from pprlib.__main__ import main
+save = torch.save
+def fatal(value, path):
+    if "checkpoint-6" in str(path) and "optimizer" in str(path):
+        open(path, "w").write("half a file")
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(value, path)
+torch.save = fatal
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def command(tiny, tmp_path):
+    tiny_model("t5", sharp=False, dropout=0.1).save_pretrained(tmp_path / "start")
+    tiny_tokenizer().save_pretrained(tmp_path / "start")
+    common = tiny | {"model": tmp_path / "start", "max_steps": 8, "batch_size": 3, "beam_sizes": 1}
+    return lambda folder, **more: ["train", *flags(common | more | {"output_dir": tmp_path / folder})]
+
+
+def assert_same_run(tmp_path, command, **more):
+    assert main(command("run", **more)) == main(command("unbroken", **more)) == 0
+    folders = [tmp_path / "run", tmp_path / "unbroken"]
+    torch.testing.assert_close(
+        *(load_file(one / "model/model.safetensors") for one in folders), atol=1e-6, rtol=0
+    )
+    resumed, unbroken = (json.loads((one / "results.json").read_text()) for one in folders)
+    assert resumed["resumed"] and "resumed" not in unbroken and resumed["steps"] == unbroken["steps"]
+    losses = [
+        [entry["eval_loss"] for entry in one["log"] if "eval_loss" in entry] for one in (resumed, unbroken)
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)  # the later steps too, whichever was best
+    assert {path.name for path in folders[0].iterdir()} == {path.name for path in folders[1].iterdir()}
+
+
+@pytest.mark.parametrize("method", ["ppr", "mbrpg"])
+def test_a_kill_in_the_middle_of_a_checkpoint(command, tmp_path, capsys, method):
+    done = subprocess.run(
+        [sys.executable, "-c", KILLED_WHILE_SAVING, *command("run", method=method)], timeout=300
+    )
+    assert (
+        done.returncode == -signal.SIGKILL and (tmp_path / f"run/checkpoints/{method}/checkpoint-6").is_dir()
+    )
+    assert main(command("run", method=method, seed=1)) == 1 and "another seed" in capsys.readouterr().err
+    assert_same_run(tmp_path, command, method=method)
+    assert "checkpoint-4" in capsys.readouterr().err
+
+
+def test_a_full_disk(command, tmp_path, capsys, monkeypatch):
+    def seal(folder, seal=checkpoints.seal):
+        if folder.name == "checkpoint-6":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        seal(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "seal", seal)
+        assert main(command("run")) == 1 and "disk full" in capsys.readouterr().err
+    assert checkpoints.last_whole_checkpoint(tmp_path / "run/checkpoints/ppr").name == "checkpoint-4"
+    assert_same_run(tmp_path, command)
+
+
+def test_ctrl_c_after_the_training_repeats_none_of_it(command, tmp_path, capsys, monkeypatch):
+    both = {"method": "mbrpg+ppr", "ppr_steps": 4}
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "decode_all", lambda *args: signal.raise_signal(signal.SIGINT))
+        assert main(command("run", **both)) == 130 and "same command resumes" in capsys.readouterr().err
+    assert_same_run(tmp_path, command, **both)
