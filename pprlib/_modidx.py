@@ -410,6 +410,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'pprlib.mbrpg.trainer.RoundTrainer': ('mbrpg_trainer.html#roundtrainer', 'pprlib/mbrpg/trainer.py'),
                                       'pprlib.mbrpg.trainer.RoundTrainer._backward': ( 'mbrpg_trainer.html#roundtrainer._backward',
                                                                                        'pprlib/mbrpg/trainer.py'),
+                                      'pprlib.mbrpg.trainer.RoundTrainer._own_backward': ( 'mbrpg_trainer.html#roundtrainer._own_backward',
+                                                                                           'pprlib/mbrpg/trainer.py'),
                                       'pprlib.mbrpg.trainer.RoundTrainer._round': ( 'mbrpg_trainer.html#roundtrainer._round',
                                                                                     'pprlib/mbrpg/trainer.py'),
                                       'pprlib.mbrpg.trainer.RoundTrainer._update': ( 'mbrpg_trainer.html#roundtrainer._update',

@@ -90,6 +90,7 @@ def test_one_branch_of_one_step_without_scaling_is_ltsl(make, monkeypatch):
     monkeypatch.setattr(module, "draw", lambda *args: coins.append(draw(*args)) or coins[-1])
     settings = {"branches": 1, "lookahead": 1, "reward_scaling": False, "mle_warmup_steps": 0, "optim": "sgd"}
     settings |= {"lr_scheduler_type": "constant", "learning_rate": 0.1, "max_grad_norm": 0, "use_cpu": True}
+    settings["prefix"] = ""
     trainer = make(
         data,
         model=copy.deepcopy(model),

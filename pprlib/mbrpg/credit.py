@@ -27,7 +27,7 @@ def adam_direction(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
 # %% ../../nbs/76_credit.ipynb #5303db0b
 @torch.no_grad()
 def slopes(
-    direction: dict[Tensor, Tensor], losses: Callable[[], Sequence[float]], step: float = 1e-4
+    direction: dict[Tensor, Tensor], losses: Callable[[], Sequence[float]], step: float = 3e-5
 ) -> Tensor:
     "The slope of each of `losses()` along `direction`."
     length = torch.stack([d.norm() for d in direction.values()]).norm()

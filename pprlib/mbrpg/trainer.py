@@ -24,6 +24,7 @@ from ..core.pretrained import evaluating
 from ..core.processes import from_everyone, own_share, process_count, shared
 from ..core.terminal import bar
 from ..data.examples import to_dataset
+from ..generation.generator import batches
 from .credit import adam_direction, credit_loss, slopes
 from .planning import Planner
 from .rewards import RewardWindow, reward
@@ -86,16 +87,22 @@ class RoundTrainer(MLETrainer):
         self.model.train()
         return torch.tensor(self._round(inputs["rows"]) if inputs else 0.0, device=self.args.device)
 
-    def _backward(self, rows: Sequence[Row]) -> float:
+    def _own_backward(self, rows: Sequence[Row], sign: int) -> Tensor:
         tokens = sum(map(len, self._generator.targets([row["references"][0] for row in rows])))
         own, size = own_share(rows), self.args.per_device_train_batch_size
-        size = size if self.model.training else max(size, 32)  # the gold pairs, as validation takes them
         total = torch.zeros((), device=self.args.device)
-        for start in range(0, len(own), size):
+        for indices in batches(own, size if self.model.training else max(size, 32)):  # 32, as in validation
             with self.accelerator.autocast():
-                loss = reference_nll(self._generator, own[start : start + size])[0].sum() / tokens
-            loss.backward()
+                loss = reference_nll(self._generator, [own[index] for index in indices])[0].sum() / tokens
+            (sign * loss).backward()
             total += loss.detach()
+        return total
+
+    def _backward(self, rows: Sequence[Row], less: Sequence[Row] = ()) -> float:
+        "The loss of `rows`. Leaves its gradient, minus that of the loss of `less`, in every process."
+        total = self._own_backward(rows, 1)
+        if less:
+            self._own_backward(less, -1)
         if process_count() > 1:
             for weight in filter(lambda weight: weight.requires_grad, self.model.parameters()):
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -155,21 +162,21 @@ class MBRPGTrainer(RoundTrainer):
         a, step = self.args, self.state.global_step
         count = a.branches * a.lookahead
         rows = rows * -(-count // len(rows))  # an epoch's last rows may be too few to go round
-        batches = [range(first, len(rows), count) for first in range(count)]
+        dealt = [range(first, len(rows), count) for first in range(count)]
         if not a.select or step < a.warmup_of(self.state.max_steps):
-            return fmean(self._update([rows[i] for i in batch]) for batch in batches[: a.lookahead])
+            return fmean(self._update([rows[i] for i in batch]) for batch in dealt[: a.lookahead])
         chance = random.Random(f"{a.seed} {step}")
         gold = chance.sample(self._gold, min(a.gold_batch_size, len(self._gold)))
         coins = torch.Generator().manual_seed(chance.getrandbits(63))
         states = torch.tensor(shared(lambda some: self._states(some).tolist(), rows))
         if a.credit == "pair":
-            found = Round(step + 1, self._learn_from_credit(rows, gold, states, batches))
+            found = Round(step + 1, self._learn_from_credit(rows, gold, states))
         else:
             found = Round(step + 1, reference_loss(self._generator, gold))
         logits, actions = self._agent.selector(states), torch.zeros(len(rows), dtype=torch.bool)
-        for batch in batches:
+        for batch in dealt:
             actions[batch] = draw(logits[batch].detach(), coins)
-        branches = [batches[first : first + a.lookahead] for first in range(0, count, a.lookahead)]
+        branches = [dealt[first : first + a.lookahead] for first in range(0, count, a.lookahead)]
         chosen = [[[rows[i] for i in batch if actions[i]] for batch in branch] for branch in branches]
         loss = self._plan_ahead(chosen, gold, found)
         if a.credit == "batch":
@@ -198,16 +205,13 @@ class MBRPGTrainer(RoundTrainer):
         )
         return training[found.rewards.index(max(found.rewards))]
 
-    def _learn_from_credit(
-        self, rows: list[Row], gold: list[Row], states: Tensor, batches: list[range]
-    ) -> float:
+    def _learn_from_credit(self, rows: list[Row], gold: list[Row], states: Tensor) -> float:
         with evaluating(self.model), torch.enable_grad():
-            loss = self._backward(gold)
+            loss = self._backward(gold, less=rows)
         losses = partial(reference_losses, self._generator, rows)
         credits = slopes(adam_direction(self.optimizer), lambda: [nll / tokens for nll, tokens in losses()])
-        for _ in batches:
-            logits = self._agent.selector(states)
-            self._agent.learn(credit_loss(logits, credits), logits)
+        logits = self._agent.selector(states)
+        self._agent.learn(credit_loss(logits, credits), logits)
         return loss
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
