@@ -14,6 +14,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -57,8 +58,7 @@ def evaluate(run: str, **parameters: Any) -> None:
     if "dataset" not in given and recorded.get("dataset") != "sample":
         raise ValueError("Say what to evaluate on with --dataset. A run doesn't record where its data is.")
     settings = resolve({name: recorded.get(name) for name in _SCORING} | given | {"model": str(model)})
-    sizes = {"test_size": settings.test_size if "test_size" in given else None}
-    _finish(Settings(**vars(settings) | sizes), training=False)
+    _finish(settings if "test_size" in given else replace(settings, test_size=None), training=False)
 
 # %% ../nbs/93_command_line.ipynb #4f2526c7
 def _sources(file: str | None, **reading: Any) -> list[Any]:

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # %% ../../nbs/06_processes.ipynb #6b693eed
 def _joined() -> bool:

@@ -122,7 +122,7 @@ def read_examples(
                 f"{name} is one table, so it has no split {split!r}. Pass its folder, or no split."
             )
         return read(found, name)
-    splits = {_SPLIT_NAMES.get(key, key): one for key, one in found.items()}
+    splits: dict[Any, Any] = {_SPLIT_NAMES.get(key, key): one for key, one in found.items()}
     splits = {key: splits[key] for key in [*SPLITS, *splits] if key in splits}
     if split is None:
         return DatasetDict({key: read(one, f"{name} ({key})") for key, one in splits.items()})

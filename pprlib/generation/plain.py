@@ -69,7 +69,11 @@ def beam_search(
     length_penalty: float = 1.0,
 ) -> list[list[list[int]]]:
     "For each source, its beams, best first."
-    beams = {"num_beams": num_beams, "num_return_sequences": num_beams, "length_penalty": length_penalty}
+    beams: dict[str, Any] = {
+        "num_beams": num_beams,
+        "num_return_sequences": num_beams,
+        "length_penalty": length_penalty,
+    }
     return decode(model, input_ids, attention_mask, max_new_tokens, **(beams if num_beams > 1 else {}))
 
 

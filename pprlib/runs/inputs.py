@@ -81,7 +81,7 @@ TRAINERS: dict[str, type[MLETrainer]] = {
 def config_for(settings: Settings, checkpoints: Path) -> Any:
     "The config of the settings' method."
     kind = TRAINERS[settings.method].config_class
-    named = vars(settings) | {
+    named: dict[str, Any] = vars(settings) | {
         "output_dir": str(checkpoints),
         "per_device_train_batch_size": settings.batch_size,
         "gradient_accumulation_steps": settings.accumulation_steps,

@@ -34,7 +34,7 @@ class MLEConfig(TrainingArguments):
         if not torch.accelerator.is_available():
             self.use_cpu = True  # transformers wants this spelt out for bf16 or several processes on a CPU
         self.remove_unused_columns = False  # the model's `forward` uses none of them
-        metric = self.metric_for_best_model
+        metric = vars(self)["metric_for_best_model"]
         super().__post_init__()
         if metric is None and self.load_best_model_at_end:
             self.metric_for_best_model = None  # not "loss": the trainer knows whether there is a utility

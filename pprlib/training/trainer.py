@@ -113,6 +113,7 @@ class MLETrainer(SealingTrainer):
     """
 
     config_class: ClassVar[type[MLEConfig]] = MLEConfig
+    control: Any
     loss_is_scaled_for_ga = False  # so `Trainer` divides by the number of accumulated batches
 
     def __init__(
