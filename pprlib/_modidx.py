@@ -561,6 +561,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'pprlib.runs.folder': { 'pprlib.runs.folder.RunFolder': ('folder.html#runfolder', 'pprlib/runs/folder.py'),
                                     'pprlib.runs.folder.RunFolder.__init__': ('folder.html#runfolder.__init__', 'pprlib/runs/folder.py'),
                                     'pprlib.runs.folder.RunFolder.release': ('folder.html#runfolder.release', 'pprlib/runs/folder.py'),
+                                    'pprlib.runs.folder._is_empty': ('folder.html#_is_empty', 'pprlib/runs/folder.py'),
                                     'pprlib.runs.folder._obstacle': ('folder.html#_obstacle', 'pprlib/runs/folder.py'),
                                     'pprlib.runs.folder._processor': ('folder.html#_processor', 'pprlib/runs/folder.py'),
                                     'pprlib.runs.folder.claim_folder': ('folder.html#claim_folder', 'pprlib/runs/folder.py'),

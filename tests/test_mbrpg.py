@@ -90,7 +90,7 @@ def test_one_branch_of_one_step_without_scaling_is_ltsl(make, monkeypatch):
     monkeypatch.setattr(module, "draw", lambda *args: coins.append(draw(*args)) or coins[-1])
     settings = {"branches": 1, "lookahead": 1, "reward_scaling": False, "mle_warmup_steps": 0, "optim": "sgd"}
     settings |= {"lr_scheduler_type": "constant", "learning_rate": 0.1, "max_grad_norm": 0, "use_cpu": True}
-    settings["prefix"] = ""
+    settings |= {"prefix": "", "per_device_train_batch_size": 2}  # so four pairs are offered
     trainer = make(
         data,
         model=copy.deepcopy(model),
@@ -120,7 +120,7 @@ def test_one_branch_of_one_step_without_scaling_is_ltsl(make, monkeypatch):
     torch.testing.assert_close(trainer._agent.selector.state_dict(), selector.state_dict(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("credit, steps", [("pair", 30), ("batch", 90)])
+@pytest.mark.parametrize("credit, steps", [("pair", 30), ("batch", 50)])
 def test_with_half_the_pairs_shuffled_the_selector_prefers_the_true_half(make, credit, steps):
     data = pairs(400, seed=0)
     data[200:] = [

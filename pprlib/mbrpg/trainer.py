@@ -164,13 +164,15 @@ class MBRPGTrainer(RoundTrainer):
         rows = rows * -(-count // len(rows))  # an epoch's last rows may be too few to go round
         dealt = [range(first, len(rows), count) for first in range(count)]
         if not a.select or step < a.warmup_of(self.state.max_steps):
-            return fmean(self._update([rows[i] for i in batch]) for batch in dealt[: a.lookahead])
+            whole = (batch[:: 1 + a.select] for batch in dealt[: a.lookahead])  # an offer is two batches
+            return fmean(self._update([rows[i] for i in batch]) for batch in whole)
         chance = random.Random(f"{a.seed} {step}")
         gold = chance.sample(self._gold, min(a.gold_batch_size, len(self._gold)))
         coins = torch.Generator().manual_seed(chance.getrandbits(63))
         states = torch.tensor(shared(lambda some: self._states(some).tolist(), rows))
         if a.credit == "pair":
-            found = Round(step + 1, self._learn_from_credit(rows, gold, states))
+            some = slice(None, None, a.branches)  # one branch's worth, so that the cost doesn't grow with N
+            found = Round(step + 1, self._learn_from_credit(rows[some], gold, states[some]))
         else:
             found = Round(step + 1, reference_loss(self._generator, gold))
         logits, actions = self._agent.selector(states), torch.zeros(len(rows), dtype=torch.bool)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NLI_MODEL', 'LANGUAGE_MODEL', 'Entailment', 'Judge']
 
-# %% ../../nbs/29_judge.ipynb #28b6d900
+# %% ../../nbs/29_judge.ipynb #400d0950
 from collections.abc import Sequence
 from statistics import fmean, median
 
@@ -19,7 +19,7 @@ from .fluency import LanguageModel
 
 NLI_MODEL, LANGUAGE_MODEL = "facebook/bart-large-mnli", "openai-community/gpt2"
 
-# %% ../../nbs/29_judge.ipynb #c8b3fb45
+# %% ../../nbs/29_judge.ipynb #0fba2a2f
 class Entailment:
     "A model of natural language inference (NLI)."
 
@@ -41,7 +41,8 @@ class Entailment:
             tuple(text.replace(self._tokenizer.sep_token, " ") for text in pair)
             for pair in zip(premises, hypotheses, strict=True)
         ]
-        distinct, verdicts = sorted(dict.fromkeys(pairs), key=lambda pair: len("".join(pair))), {}
+        distinct = sorted(dict.fromkeys(pairs), key=lambda pair: len("".join(pair)))
+        verdicts: dict[tuple[str, ...], int] = {}
         cut = {"truncation": True, "max_length": token_limit(self._tokenizer, self._model.config)}
         for start in range(0, len(distinct), 16):
             some = distinct[start : start + 16]
@@ -61,7 +62,7 @@ class Entailment:
         )
         return [back.get(i, False) for i in range(len(sources))]
 
-# %% ../../nbs/29_judge.ipynb #ca2e4255
+# %% ../../nbs/29_judge.ipynb #5ca6a0c1
 class Judge:
     "Entailment in both directions, and perplexity."
 

@@ -35,13 +35,16 @@ def home() -> Path:
 _MARK, _LOCK = "unfinished.json", ".lock"
 
 
+def _is_empty(folder: Path) -> bool:
+    return not any(path.is_file() and path.name not in (_MARK, _LOCK) for path in folder.rglob("*"))
+
+
 def _obstacle(folder: Path, identity: Mapping[str, Any], reuse: bool) -> str | None:
-    contents = {path.name for path in folder.rglob("*") if path.is_file()} - {_LOCK}
-    if _MARK not in contents or "results.json" in contents:
-        return "is already in use" if contents else None
+    if not (folder / _MARK).exists() or (folder / "results.json").exists():
+        return None if _is_empty(folder) else "is already in use"
     stored = read_record(folder / _MARK)["run"]
     if changed := [name for name in stored if stored[name] != identity.get(name)]:
-        spare = reuse and contents == {_MARK}
+        spare = reuse and _is_empty(folder)
         return None if spare else f"holds an unfinished run with another {', '.join(changed)}"
     return None
 
@@ -68,7 +71,7 @@ class RunFolder:
         "Let go. The mark stays only if there is something to resume, and a new, empty folder is removed."
         if finished:
             shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
-        empty = {path.name for path in self.path.rglob("*") if path.is_file()} <= {_MARK, _LOCK}
+        empty = _is_empty(self.path)
         if finished or empty:
             (self.path / _MARK).unlink(missing_ok=True)
         self._lock.release()

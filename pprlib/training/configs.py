@@ -160,5 +160,5 @@ class MBRPGConfig(WarmingConfig):
 
     @property
     def train_batch_size(self) -> int:
-        "The rows that a process reads at once: a batch for each step of each branch."
-        return self.per_device_train_batch_size * self.branches * self.lookahead
+        "The rows that a process reads at once: an offer for each step of each branch."
+        return self.per_device_train_batch_size * (1 + self.select) * self.branches * self.lookahead
