@@ -137,15 +137,15 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # %% ../../nbs/80_settings.ipynb #982cf450
 _SMALL_WEAK = {
-    "neighbours": 3,
+    "neighbours": 5,
     "credit": "pair",
     "selector_model": "distilbert/distilbert-base-uncased",
-    "selector_learning_rate": 3e-3,
+    "selector_learning_rate": 6e-3,
     "mle_warmup_steps": 0.2,
 }
 _WEAK: dict[str, dict[str, Any]] = {
     "quick": _SMALL_WEAK | {"max_steps": 12, "ppr_steps": 30},
-    "cpu": _SMALL_WEAK | {"max_steps": 36, "ppr_steps": 84, "validation_size": 256, "test_size": 1000},
+    "cpu": _SMALL_WEAK | {"max_steps": 28, "ppr_steps": 84, "validation_size": 256, "test_size": 1000},
     "paper": {
         "model": "facebook/bart-base",
         "learning_rate": 1e-5,
@@ -186,6 +186,9 @@ def preset_for(asked: Settings) -> dict[str, Any]:
                 "value": "mean",
                 "learning_rate": 7e-4,
             }
+            values["ranking_weight"] = 25
+            if asked.preset == "cpu" and not asked.weak:
+                values |= {"max_steps": 176, "mle_warmup_steps": 0.14}
         if bart:
             values["learning_rate"] = 5e-5
     elif asked.translates:
