@@ -198,10 +198,11 @@ FINE = b'{"source": "fine", "id": 1}\n'
         ("a.csv", b"text,Text\na,b\n", "two columns are called"),
         ("a.csv", b"before,after\na,b\n", "line 1.*'before', 'after'.*source_column"),
         ("a.csv", b"text,target,label\na,b,1\nc,d,2\n", "line 3.*0 or 1.*label_column"),
+        ("a.csv", b"kind,body\nnote,a\nquestion,b\nnote,c\n", "line 1.*'kind', 'body'"),
         ("a.xlsx", b"text,target", "as a workbook"),
         ("a.parquet", b"text,target", "as Parquet"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_refusals_name_the_file_the_place_and_the_cause(read, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
