@@ -41,8 +41,9 @@ def _is_sentence(cell: str) -> bool:
 
 def _header(rows: Sequence[Cells], naming: Naming, where: str) -> tuple[int, list[str]]:
     strengths = [header_strength(cells, naming) for _, cells in rows[:_TOP]]
-    if max(strengths) > (0, 0):
-        at = strengths.index(max(strengths))
+    at, (known, width) = strengths.index(max(strengths)), max(strengths)
+    titles_above = at <= 3 and all(sum(map(bool, cells)) < max(2, width) for _, cells in rows[:at])
+    if known > 1 or (known and titles_above):  # one known word further down is just a cell
         if at:
             notice(
                 f"{where}: skipped {at} line{'s' * (at > 1)} above the header, which is line {rows[at][0]}."

@@ -79,7 +79,10 @@ def evaluate(run: Run) -> None:
             )
         results["beam_gaps"] = beam_gaps(results["scores"][run.name])
         results["token_mrr"] = token_mrr(run.generator, rows, [own[0] for own in list(beams.values())[-1]])
-        if "before" in results and (warning := gaming_warning(results["before"], results["after"])):
+        optimised = (
+            "before" in results and "num_beams" in results["method_settings"]
+        )  # it trained on the utility
+        if optimised and (warning := gaming_warning(results["before"], results["after"])):
             results["warning"] = warning
     if run.pairs is not None and run.trainers[0].args.select:
         with run.stage("selector"):
