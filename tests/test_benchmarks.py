@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from pprlib.data.benchmarks import BENCHMARKS, git_hash
-from pprlib.runs.inputs import find_data
+from pprlib.runs.data import find_data
 
 PAIRS = [("The tea is hot.", "Ceaiul este fierbinte."), ("It rains.", "Plouă."), ("", "Gol.")]
 
