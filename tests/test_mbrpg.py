@@ -134,7 +134,7 @@ def test_with_half_the_pairs_shuffled_the_selector_prefers_the_true_half(make, c
 
 
 def test_credit_is_each_pairs_gradient_along_adams_step(make):
-    trainer = make(select=False, model=tiny_model("marian", sharp=False))
+    trainer = make(select=False, model=tiny_model("gated_t5", sharp=False))
     trainer.train()
     generator, rows, start = trainer._generator, pairs(6, seed=2), everything(trainer.optimizer)
     generator.model.eval()
