@@ -19,7 +19,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook
 
 from ..core.checks import check_choice, notice
-from .columns import LABELS, REFERENCES, Naming
+from .columns import LABELS, REFERENCES, Naming, plain
 from .examples import MAX_TEXT
 
 Cells = tuple[int, list[str]]  # a line's number, and its cells
@@ -31,7 +31,7 @@ def header_strength(cells: Sequence[str], naming: Naming) -> tuple[int, int]:
     "How much a line looks like the header: (0, 0) if not at all."
     if not any(map(naming.could_be_source, cells)):
         return 0, 0
-    names = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
+    names = list(map(plain, cells))
     return 1 + sum(bool(REFERENCES.fullmatch(n) or LABELS.fullmatch(n)) for n in names), sum(map(bool, names))
 
 
