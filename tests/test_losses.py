@@ -36,6 +36,17 @@ def test_ppr_on_paper_for_each_mix_of_table_3(weights):
     assert total_loss(ppr_terms([GROUP], *weights), on_paper).item() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("gap_weighted", [False, True])
+@pytest.mark.parametrize("log_hinge", [False, True])
+def test_our_options_on_paper(log_hinge, gap_weighted):
+    # The pairs are 5 over 6, then 7 over 8, then 7 over EOS. Their values differ by 0.3, 0.5 and 0.7.
+    hinges = [1 + math.log(0.4 / 0.5), 1 + math.log(0.3 / 0.6), 0] if log_hinge else [0.9, 0.7, 0.45]
+    gaps = [0.3, 0.5, 0.7] if gap_weighted else [1, 1, 1]
+    terms = ppr_terms([GROUP], 0, 0, 1, margin=1, log_hinge=log_hinge, gap_weighted=gap_weighted)
+    expected = sum(one * gap for one, gap in zip(hinges, gaps, strict=True)) / 3
+    assert total_loss(terms, on_paper).item() == pytest.approx(expected)
+
+
 def test_mrt_on_paper():
     q = [p**0.5 for p in (0.025, 0.24, 0.15, 0.2)]  # the candidates' probabilities, tempered
     expected = -(q[0] * 0.2 + q[1] * 0.9 + q[2] * 0.4 + q[3] * 0.6) / sum(q)

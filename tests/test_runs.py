@@ -62,6 +62,25 @@ def test_plain_transformers_gives_the_saved_predictions(tiny, saved, tmp_path, k
     assert str(tmp_path.parent) not in json.dumps(record)
 
 
+def test_tuning_scores_the_validation_rows_and_the_log_has_a_clock(tiny, rows):
+    run = finish(tiny | {"evaluate_on": "validation", "log_hinge": "true", "missing_eos_penalty": 0.5})
+    assert [row["source"] for row in run.predictions] == [row["source"] for row in rows[16:20]]
+    own = run.results["method_settings"]
+    assert (own["log_hinge"], own["gap_weighted"], own["missing_eos_penalty"]) == (True, False, 0.5)
+    seconds = [entry["seconds"] for entry in run.results["log"]]
+    assert seconds == sorted(seconds) and seconds[0] < seconds[-1]
+
+
+def test_a_folder_from_before_a_setting_existed_resumes_only_with_its_default(tmp_path):
+    (tmp_path / "unfinished.json").write_text('{"format_version": 1, "run": {"seed": 3}}')
+    (tmp_path / "weights").touch()
+    identity = {"seed": 3, "log_hinge": None, "evaluate_on": "test"}
+    with pytest.raises(FileExistsError, match="another log_hinge"):
+        claim_folder(str(tmp_path), "", identity | {"log_hinge": True})
+    claim_folder(str(tmp_path), "", identity).release()
+    assert (tmp_path / "weights").exists()
+
+
 def test_one_run_scored_by_several_utilities(tiny, saved):
     names = ["paraphrase", "bert_ibleu", "bip", "parascore"]
     run = finish(tiny | {"utility": None, "metrics": names[1:], "language_model": saved("gpt2")})

@@ -34,7 +34,7 @@ def weights(trainer):
 def test_the_hinge_alone_learns_a_toy_utility_unless_its_sign_is_flipped(make, rows, monkeypatch, sign):
     if sign < 0:
         hinge = ppr.hinge
-        monkeypatch.setattr(ppr, "hinge", lambda better, worse, margin: hinge(worse, better, margin))
+        monkeypatch.setattr(ppr, "hinge", lambda better, worse, *rest: hinge(worse, better, *rest))
     alone = {"reference_weight": 0, "pseudo_reference_weight": 0, "mle_warmup_steps": 0}
     trainer = make("marian", eval_dataset=rows, max_steps=40, num_beams=24, max_new_tokens=3, **alone)
     assert trainer.evaluate()["eval_utility"] < 0.2
@@ -50,6 +50,27 @@ def test_the_baselines_learn_a_toy_utility_after_a_warm_up(make, rows, kind):
     trainer = make("marian", kind=kind, data=data, eval_dataset=rows, reference_weight=0, **settings)
     trainer.train()
     assert trainer.evaluate()["eval_utility"] > 0.9
+
+
+@pytest.mark.parametrize("kind", [PPRTrainer, MRTTrainer, BRIOTrainer])
+def test_a_penalty_on_cut_candidates_teaches_the_model_to_end(make, rows, kind):
+    def longer(sources, candidates):
+        return [len(text.split()) / 3 for text in candidates]
+
+    data = [row | {"references": ["a", "b c", "c a b c"]} for row in rows]
+    settings = {
+        "max_steps": 40,
+        "mle_warmup_steps": 10,
+        "num_beams": 24,
+        "max_new_tokens": 3,
+        "reference_weight": 0,
+    }
+    lengths = []
+    for penalty in (0, 2):
+        trainer = make("marian", longer, data, rows, kind, missing_eos_penalty=penalty, **settings)
+        trainer.train()
+        lengths.append(trainer.evaluate()["eval_length"])
+    assert lengths[0] == 3 and lengths[1] <= 2  # two words and EOS are the longest output that ends
 
 
 def test_gaming_gets_a_warning(make, rows, caplog, monkeypatch):

@@ -14,27 +14,36 @@ from .edges import Edge, Group, Term, likelihood
 from ..tree.prefix_tree import PrefixTree
 
 # %% ../../nbs/31_ppr_loss.ipynb #b195764b
-def hinge(better: Tensor, worse: Tensor, margin: float) -> Tensor:
-    "Equation 6 for each pair, given the two tokens' log-probabilities."
-    return (worse.exp() - better.exp() + margin).relu()
-
-# %% ../../nbs/31_ppr_loss.ipynb #42af319a
-def branch_ranking(
-    groups: Sequence[Group], weight: float, margin: float, pairs: str = "dominate", value: str = "max"
-) -> Term:
-    "Equation 6 over a batch."
-    edges = [
-        Edge(source, branch[:-1], branch[-1])
-        for source, group in enumerate(groups)
-        for pair in PrefixTree(group.candidates, group.utilities, value).pairs(pairs)
-        for branch in pair  # better, worse, better, worse, ...
-    ]
-    most_pairs = sum(len(group.candidates) - 1 for group in groups)
-    return Term(
-        weight, edges, lambda log_p: hinge(log_p[0::2], log_p[1::2], margin).sum() / most_pairs, most_pairs
-    )
+def hinge(better: Tensor, worse: Tensor, margin: float, log: bool = False) -> Tensor:
+    "Equation 6 for each pair, given the two tokens' log-probabilities. With `log`, on those themselves."
+    return ((worse - better if log else worse.exp() - better.exp()) + margin).relu()
 
 # %% ../../nbs/31_ppr_loss.ipynb #77f8b224
+def branch_ranking(
+    groups: Sequence[Group],
+    weight: float,
+    margin: float,
+    pairs: str = "dominate",
+    value: str = "max",
+    log_hinge: bool = False,
+    gap_weighted: bool = False,
+) -> Term:
+    "Equation 6 over a batch."
+    edges, gaps = [], []
+    for source, group in enumerate(groups):
+        tree = PrefixTree(group.candidates, group.utilities, value)
+        for better, worse in tree.pairs(pairs):
+            edges += [Edge(source, branch[:-1], branch[-1]) for branch in (better, worse)]
+            gaps.append(tree.values[better] - tree.values[worse] if gap_weighted else 1.0)
+    most_pairs = sum(len(group.candidates) - 1 for group in groups)
+
+    def loss(log_probs: Tensor) -> Tensor:
+        hinges = hinge(log_probs[0::2], log_probs[1::2], margin, log_hinge)
+        return (hinges * hinges.new_tensor(gaps)).sum() / most_pairs
+
+    return Term(weight, edges, loss, most_pairs)
+
+# %% ../../nbs/31_ppr_loss.ipynb #5b7385ef
 def ppr_terms(
     groups: Sequence[Group],
     reference_weight: float = 1.0,
@@ -43,11 +52,13 @@ def ppr_terms(
     margin: float = 0.5,
     pairs: str = "dominate",
     value: str = "max",
+    log_hinge: bool = False,
+    gap_weighted: bool = False,
 ) -> list[Term]:
     "The three terms of Equation 7."
     best = [group.candidates[list(group.utilities).index(max(group.utilities))] for group in groups]
     return [
         likelihood([group.reference for group in groups], reference_weight),
         likelihood(best, pseudo_reference_weight),
-        branch_ranking(groups, ranking_weight, margin, pairs, value),
+        branch_ranking(groups, ranking_weight, margin, pairs, value, log_hinge, gap_weighted),
     ]

@@ -24,6 +24,7 @@ import pprlib
 from ..core.kernels import kernel_name
 from ..core.pretrained import best_device
 from ..core.records import read_record, write_record
+from .settings import Settings
 
 # %% ../../nbs/85_folder.ipynb #77577b6c
 def home() -> Path:
@@ -42,7 +43,8 @@ def _is_empty(folder: Path) -> bool:
 def _obstacle(folder: Path, identity: Mapping[str, Any], reuse: bool) -> str | None:
     if not (folder / _MARK).exists() or (folder / "results.json").exists():
         return None if _is_empty(folder) else "is already in use"
-    stored = read_record(folder / _MARK)["run"]
+    newer = {name: value for name, value in vars(Settings()).items() if name in identity}
+    stored = newer | read_record(folder / _MARK)["run"]  # an earlier release ran with their defaults
     if changed := [name for name in stored if stored[name] != identity.get(name)]:
         spare = reuse and _is_empty(folder)
         return None if spare else f"holds an unfinished run with another {', '.join(changed)}"

@@ -55,7 +55,7 @@ def draw_candidates(run: Run, num_beams: int = 6) -> Any:
 # %% ../../nbs/88_report.ipynb #b7725c9a
 def summarise(run: Run) -> None:
     "Tell the terminal the scores, a few outputs, and where the run is."
-    say(f"\n{run.name} on {len(run.predictions)} test examples, greedy:")
+    say(f"\n{run.name} on {len(run.predictions)} {run.settings.evaluate_on} examples, greedy:")
     say(before_and_after(run.results).to_string(na_rep=""))
     say(f"\nBy decoding:\n{by_decoding(run.results).to_string()}\n")
     if run.settings.weak and "overlap" in run.results:

@@ -10,11 +10,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback, TrainingArguments
+from transformers import PrinterCallback
 
 from ..core.pretrained import best_device
 from ..core.processes import join_processes, leave_processes, on_main, process_count, process_index
@@ -27,7 +27,8 @@ from .folder import RunFolder, claim_folder
 from .inputs import TRAINERS, Utilities, config_for, phases_of
 from .settings import Settings
 from ..training.checkpoints import last_whole_checkpoint
-from ..training.progress import Progress
+from ..training.configs import own_settings
+from ..training.progress import Progress, Stopwatch
 from ..training.step import audited
 
 # %% ../../nbs/86_run.ipynb #9442550f
@@ -79,6 +80,7 @@ class Run:
         self.name, self.utility = next(iter(self.metrics.items()))
         self.judge = Judge() if settings.judge and self.is_main else None
         self.blocking_utility = self.utilities.named("bert_ibleu") if settings.method == "ws" else None
+        splits = splits | {"test": splits[settings.evaluate_on]}
         self.data = {
             name: rows_for(settings, split, getattr(settings, f"{name}_size"), self.generator)
             for name, split in splits.items()
@@ -114,7 +116,7 @@ class Run:
             eval_dataset=validation,
             utility=None if phase.weak else self.utility,
             processing_class=self.generator.tokenizer,
-            callbacks=[Progress(phase.method)],
+            callbacks=[Progress(phase.method), Stopwatch()],
         )
         trainer.remove_callback(PrinterCallback)
         return trainer
@@ -135,8 +137,7 @@ class Run:
 # %% ../../nbs/86_run.ipynb #14297abd
 def _history(trainer: Any) -> dict[str, Any]:
     state, args = trainer.state, trainer.args
-    inherited = {field.name for field in fields(TrainingArguments)}
-    own = {f.name: shareable(getattr(args, f.name)) for f in fields(args) if f.name not in inherited}
+    own = {name: shareable(value) for name, value in own_settings(args).items()}
     log = [{name: float(f"{value:.5g}") for name, value in entry.items()} for entry in state.log_history]
     return {
         "method_settings": own,

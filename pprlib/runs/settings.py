@@ -86,6 +86,11 @@ class Settings:
     fast: bool = True  # false uses the plain recipe
     bf16: bool = False  # inexact, and faster only on hardware that has it
 
+    log_hinge: bool | None = None  # PPR's hinge on log-probabilities, with its margin in nats
+    gap_weighted: bool | None = None  # each of PPR's pairs weighs as much as its gap in value
+    missing_eos_penalty: float | None = None  # taken in training from a candidate that the limit cut off
+    evaluate_on: str = "test"  # or validation, to compare settings without a look at the test rows
+
     @property
     def weak(self) -> bool:
         "Whether the run starts from noisy pairs."
@@ -235,6 +240,7 @@ def _check(settings: Settings) -> None:
         raise ValueError(f"languages must be two codes such as 'en-ro', but it is {settings.languages!r}.")
     check_choice("kind of pairs", settings.pairs or "dominate", PAIRINGS)
     check_choice("value", settings.value or "max", VALUES)
+    check_choice("evaluate_on", settings.evaluate_on, ("test", "validation"))
     check_choice("credit", settings.credit or "batch", ("batch", "pair"))
     if not re.fullmatch(r" *[1-9]\d* *(, *[1-9]\d* *)*", settings.beam_sizes or "1"):
         raise ValueError(f"beam_sizes must be numbers such as '1,4', but it is {settings.beam_sizes!r}.")

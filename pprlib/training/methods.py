@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.checks import notice
+from ..generation.conventions import conventions
 from ..generation.generator import Batch
 from ..losses.baselines import brio_terms, mrt_terms
 from ..losses.edges import Group, Term
 from ..losses.ppr import ppr_terms
 from ..metrics.utility import Row, score
 from .configs import BRIOConfig, ExploringConfig, MRTConfig, PPRConfig
-from .step import pick_references, score_groups
+from .step import penalise_cut, pick_references, score_groups
 from .trainer import MLETrainer
 
 # %% ../../nbs/65_methods.ipynb #f8a10364
@@ -52,6 +53,8 @@ class ExploringTrainer(MLETrainer):
         groups, figures = score_groups(self._generator, self.utility, rows, beams, references)
         for name, value in figures.items():
             self._figures[name].append(value)
+        ends = conventions(self._generator.model).ends
+        groups = [penalise_cut(group, ends, self.args.missing_eos_penalty) for group in groups]
         return groups, self._terms(groups)
 
 # %% ../../nbs/65_methods.ipynb #2ebf9044
@@ -70,6 +73,8 @@ class PPRTrainer(ExploringTrainer):
             a.margin,
             a.pairs,
             a.value,
+            a.log_hinge,
+            a.gap_weighted,
         )
 
 # %% ../../nbs/65_methods.ipynb #c721028f

@@ -9,7 +9,6 @@ __all__ = ['checked_rows', 'keeping_the_best', 'through_forward', 'validate', 'c
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -17,10 +16,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import IntervalStrategy, TrainingArguments
+from transformers import IntervalStrategy
 
 from ..core.checks import notice
-from ..core.processes import from_everyone, own_share, shared
+from ..core.processes import from_everyone, shared
 from ..data.examples import as_example
 from pprlib.generation.generator import (
     Batch,
@@ -34,7 +33,7 @@ from ..losses.edges import Group, Term, likelihood
 from ..metrics.audit import gaming_warning
 from ..metrics.utility import Row, Utility, columns_for, name_of, score
 from .checkpoints import SealingTrainer
-from .configs import MLEConfig
+from .configs import MLEConfig, own_settings
 from .model_card import model_card, write_model_card
 from .step import as_one_batch, audited, loss_of, pick_references, reference_loss
 
@@ -90,9 +89,13 @@ def validate(generator: Generator, utility: Utility | None, rows: Sequence[Row])
     labelled = [row for row in rows if row["references"]]
     figures = {"loss": reference_loss(generator, labelled)} if labelled else {}
     if utility is not None:
-        outputs = [text for (text,) in shared(partial(generate, generator), rows)]
-        scores = score(utility, own_share(rows), own_share(outputs))
-        figures |= audited(rows, outputs, [value for part in from_everyone(scores) for value in part])
+
+        def work(own: Sequence[Row]) -> list[tuple[str, float]]:
+            texts = [text for (text,) in generate(generator, own)]
+            return list(zip(texts, score(utility, own, texts), strict=True))
+
+        outputs, scores = zip(*shared(work, rows), strict=True)
+        figures |= audited(rows, outputs, scores)
     return figures
 
 # %% ../../nbs/64_trainer.ipynb #7d77ce5e
@@ -206,12 +209,13 @@ class MLETrainer(SealingTrainer):
         super().log(logs, start_time)
 
     def _facts(self) -> dict[str, Any]:
-        inherited = {field.name for field in fields(TrainingArguments)} - {"learning_rate", "seed"}
         return {
             "utility": self.utility and name_of(self.utility),
             "training rows": len(self.train_dataset),
             "steps": self.state.global_step,
-            **{f.name: getattr(self.args, f.name) for f in fields(self.args) if f.name not in inherited},
+            "learning_rate": self.args.learning_rate,
+            "seed": self.args.seed,
+            **own_settings(self.args),
             "prefix": self._generator.prefix,
         }
 
