@@ -69,7 +69,7 @@ class States:
             self._vectors[text] = vectors[own].to("cpu", torch.float16)
             self._size += vectors[own].numel()
 
-# %% ../../nbs/73_selector.ipynb #1982b110
+# %% ../../nbs/73_selector.ipynb #185f0c06
 class Selector(nn.Module):
     "Two layers from a state to the logit of selecting its pair."
 
@@ -88,7 +88,7 @@ class Selector(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         return self.out(self.hidden((states - self.mean) / self.spread).tanh())[:, 0]
 
-# %% ../../nbs/73_selector.ipynb #417a5bef
+# %% ../../nbs/73_selector.ipynb #965a0693
 def draw(logits: Tensor, random: torch.Generator) -> Tensor:
     "An action for each pair, with at least one selected."
     actions = torch.rand(len(logits), generator=random) < logits.sigmoid()
@@ -101,12 +101,12 @@ def extremity(logits: Tensor) -> Tensor:
     "How far the mean probability is outside [0.1, 0.9]."
     return ((logits.sigmoid().mean() - 0.5).abs() - 0.4).relu()
 
-# %% ../../nbs/73_selector.ipynb #1acd60b1
+# %% ../../nbs/73_selector.ipynb #8f7348b6
 def reinforce(logits: Tensor, actions: Tensor, advantage: float) -> Tensor:
     "The loss whose gradient is minus the estimate above."
     return advantage * F.binary_cross_entropy_with_logits(logits, actions.float())
 
-# %% ../../nbs/73_selector.ipynb #38981f35
+# %% ../../nbs/73_selector.ipynb #8075bb4c
 def auc(scores: Sequence[float], truths: Sequence[bool]) -> float:
     "The area under the ROC curve. Needs a true and a false pair."
     true, false = sum(truths), len(truths) - sum(truths)
