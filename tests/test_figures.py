@@ -1,0 +1,130 @@
+import math
+from statistics import fmean
+
+import pytest
+from scipy.stats import ttest_ind
+
+from pprlib.core.records import write_record
+from pprlib.figures import beyond, mbrpg, ppr
+from pprlib.figures.page import Page, fill_in, lead, method_line, verdict
+from pprlib.figures.study import Study, run_missing
+from pprlib.runs.settings import resolve
+
+
+def made_up(folder, runs, scores, sha="same"):
+    """A study whose records hold these (greedy, beam 4) scores."""
+    study = Study(runs, "cpu", folder)
+    (folder / "data").mkdir(exist_ok=True)
+    for name, (greedy, wide) in scores.items():
+        record = {
+            "settings": vars(resolve(study.parameters(name))),
+            "steps": 1,
+            "data": {"test": {"rows": 4, "sha256": sha or name}},
+            "scores": {"bert_ibleu": {"beam_1": greedy, "beam_4": wide}},
+        }
+        write_record(study.path(name), record)
+    return study
+
+
+def test_a_lead_is_judged_by_welchs_statistic():
+    ours, theirs = [88.0, 89.5, 87.1], [85.2, 86.9, 83.0, 86.0]
+    found = lead(ours, theirs)
+    assert 2 * found.size / found.noise == pytest.approx(ttest_ind(ours, theirs, equal_var=False).statistic)
+    assert lead([3], [1], spread=0.5).noise == pytest.approx(2 * math.sqrt(0.5))
+
+
+def test_verdicts():
+    ahead, behind, missing = lead([9, 10], 0), lead([-9, -10], 0), lead([], [1, 2])
+    assert verdict([ahead, ahead]) == "holds"
+    assert verdict([ahead, behind]) == verdict([missing, behind]) == "does not hold"
+    assert {verdict(leads) for leads in ([], [ahead, missing], [lead([100], [0])])} == {
+        "can't tell at this budget"
+    }
+
+
+def test_seeds_are_pooled_and_a_tuned_run_is_not_among_them(tmp_path):
+    runs = {
+        "qqp_t5_ppr": {},
+        "qqp_t5_ppr_seed1": {"seed": 1},
+        "qqp_t5_ppr_tuned": {"margin": 1},
+        "qqp_t5_mrt": {},
+    }
+    study = made_up(tmp_path, runs, dict(zip(runs, [(0.80, 0), (0.84, 0), (0.9, 0)], strict=False)))
+    assert fmean(ppr.scores(study, "qqp_t5_ppr")) == pytest.approx(82)
+    text = ppr.by_decoding(Page(study), ppr.methods_of(study, "qqp_t5"))
+    assert (
+        "| PPR |  | 82.0 ± 2.8 |" in text
+        and "| PPR, tuned |  | 90.0 |" in text
+        and "MRT: not run yet" in text
+    )
+
+
+@pytest.mark.parametrize("change", [{"margin": 1}, {"seed": 1}, {"log_hinge": True}])
+def test_a_record_of_other_settings_is_refused(tmp_path, change):
+    made_up(tmp_path, {"one": {}}, {"one": (1, 1)})
+    with pytest.raises(ValueError, match=f"one was made with another {next(iter(change))}"):
+        Study({"one": change}, "cpu", tmp_path).seeds("one")
+
+
+def test_runs_on_different_rows_share_no_table(tmp_path):
+    study = made_up(tmp_path, {"a": {}, "b": {}}, {"a": (1, 1), "b": (1, 1)}, sha=None)
+    with pytest.raises(ValueError, match="different rows"):
+        method_line(study, ["a", "b"])
+
+
+def test_the_best_trial_is_best_with_a_beam_too_and_waits_for_the_others(tmp_path):
+    runs = {name: {} for name in ("trial_ppr_0", "trial_ppr_1", "trial_mrt_0", "trial_mrt_1")}
+    study = made_up(tmp_path, runs, dict(zip(runs, [(0.9, 0.7), (0.85, 0.85), (1, 1)], strict=False)))
+    assert beyond.winners(study, {"ppr": [{}, {}], "mrt": [{}, {}]}) == {"ppr": 1}
+
+
+def test_a_study_with_no_records_gives_a_page_and_no_verdict(tmp_path):
+    groups = [*ppr.CELLS, "bip", "wmt"]
+    names = [f"{group}_{method}" for group in groups for method in ppr.METHODS] + [
+        *ppr.MIXES,
+        "paraphrase_ppr",
+    ]
+    names += [f"weak_{data}_{variant}" for data in ("qqp", "mscoco") for variant in mbrpg.VARIANTS]
+    page = Page(Study({name: {} for name in names}, "paper", tmp_path))
+    sections = [ppr.main_tables, ppr.beam_figures, ppr.ablation, ppr.bip, ppr.translation, ppr.examples]
+    for section in [
+        *sections,
+        mbrpg.on_qqp,
+        mbrpg.selectors,
+        mbrpg.elsewhere,
+        beyond.against_time,
+        beyond.quality,
+    ]:
+        section(page)
+    assert {row["Verdict"] for row in page.claims.values()} == {"**can't tell at this budget**"}
+
+
+def test_missing_runs_are_made_once_and_only_those_asked_for(tiny, tmp_path, monkeypatch, data_folder):
+    from pprlib.figures import study as module
+
+    (tmp_path / "nbs").symlink_to(module.home() / "nbs")
+    monkeypatch.setattr(module, "home", lambda: tmp_path)
+    monkeypatch.setattr(module, "check_record", lambda name, record, asked: record)  # its models are paths
+    own = {key: value for key, value in tiny.items() if key != "output_dir"} | {
+        "dataset": "toy",
+        "beam_sizes": 1,
+    }
+    study = Study({"wanted": own, "other": own | {"dataset": "absent"}}, "quick", tmp_path / "figures")
+    with pytest.raises(FileNotFoundError, match="has no folder absent"):
+        run_missing(study, data_folder.parent)
+    with pytest.raises(ValueError, match="No run is named like 'wnated'"):
+        run_missing(study, data_folder.parent, "wnated")
+    assert not (tmp_path / "runs").exists()
+
+    run_missing(study, data_folder.parent, "want*")
+    first = study.path("wanted").read_text()
+    study.path("wanted").unlink()  # as if stopped between the run and its record
+    monkeypatch.delattr("papermill.execute_notebook")
+    run_missing(study, data_folder.parent, "want*")
+    assert study.path("wanted").read_text() == first
+    assert list(study.records) == ["wanted"] and len(study.records["wanted"]["examples"]) == 6
+
+
+def test_a_readme_without_its_marks_is_not_rewritten():
+    with pytest.raises(ValueError, match="needs a line <!-- headlines -->"):
+        fill_in("# Title\n<!-- end -->\n", "headlines", "new")
