@@ -70,7 +70,7 @@ def ahead(study: Study, ours: str, theirs: str, decoding: str = "beam_1", metric
     both = (scores(study, name, decoding, metric) for name in (ours, theirs))
     return lead(next(both), next(both), seed_spread(study, decoding))
 
-# %% ../../nbs/97_ppr_tables.ipynb #7dea59d6
+# %% ../../nbs/97_ppr_tables.ipynb #a8b112c3
 def _claims(page: Page, end: str, ppr: str) -> None:
     study, ours = page.study, f"qqp_t5_ppr{end}"
     for decoding, how in {"beam_1": "decoded greedily", "sampling": "when sampling"}.items():
@@ -97,11 +97,12 @@ def main_tables(page: Page) -> None:
             page.claim(
                 "MLE copies its source, and PPR much less", {"% of copies": lead(copies[0], copies[1])}
             )
-            wide, greedy = (scores(study, "qqp_t5_brio", decoding) for decoding in ("beam_16", "beam_1"))
-            page.claim("BRIO needs a wide beam", {"16 beams over greedy": lead(wide, greedy)})
+            both = (scores(study, "qqp_t5_brio", decoding) for decoding in ("beam_16", "beam_1"))
+            gains = [wide - greedy for wide, greedy in zip(*both, strict=True)]
+            page.claim("BRIO needs a wide beam", {"16 beams over greedy": lead(gains, 0)})
             _claims(page, "", "PPR")
             if "qqp_t5_ppr_tuned" in study.runs:
-                _claims(page, "_tuned", "With all three tuned alike, PPR")
+                _claims(page, "_tuned", "After equal tuning, PPR")
         else:
             leads = {f"over {m.upper()}": ahead(study, f"{cell}_ppr", f"{cell}_{m}") for m in METHODS[:3]}
             page.claim(f"PPR leads with {title} too", leads)
