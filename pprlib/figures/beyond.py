@@ -50,7 +50,7 @@ def tuning(page: Page, trials: Trials) -> None:
         method_line(study, [name for name in study.runs if name.startswith("trial_")]), table("Trial", rows)
     )
 
-# %% ../../nbs/99_our_tables.ipynb #19b358f2
+# %% ../../nbs/99_our_tables.ipynb #dfbe69af
 def timed(study: Study) -> dict[str, Record]:
     "For each method of T5 on QQP, its first record that had the machine to itself."
     return {
@@ -72,17 +72,21 @@ def against_time(page: Page) -> None:
         for name, record in records.items()
     }
     shared = min((curve[-1][0] for name, curve in curves.items() if "mle" not in name), default=0)
-    figure, ax = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(8, 3.6), layout="constrained")
     rows = {}
     for name, curve in curves.items():
-        ax.plot(*zip(*curve, strict=True), label=labels[name], **line_style(name))
+        for ax in axes:
+            ax.plot(*zip(*curve, strict=True), label=labels[name], **line_style(name))
         rows[labels[name]] = {
             "Minutes of training": curve[-1][0],
             "Best": max(score for _, score in curve),
             f"Best in {shared:.1f} minutes": max((s for at, s in curve if at <= shared), default=""),
         }
-    ax.set(xlabel="minutes of training", ylabel="greedy BERT-iBLEU, validation", xlim=(0, None))
-    ax.legend(handlelength=3)
+    for ax, title in zip(axes, ["Whole runs", "The top, enlarged"], strict=True):
+        ax.set(title=title, xlabel="minutes of training", ylabel="greedy BERT-iBLEU, validation")
+    top = max(score for curve in curves.values() for _, score in curve)
+    axes[1].set_ylim(top - 8, top + 0.5)
+    axes[0].legend(handlelength=3)
     page.add(
         f"One seed of each of [the runs of T5 on QQP](#t5-on-qqp), on {machine(first)}. Each validates on "
         f"{first['data']['validation']['rows']} rows after each quarter of its steps.",
