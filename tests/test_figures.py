@@ -78,6 +78,19 @@ def test_the_best_trial_is_best_with_a_beam_too_and_waits_for_the_others(tmp_pat
     assert beyond.winners(study, {"ppr": [{}, {}], "mrt": [{}, {}]}) == {"ppr": 1}
 
 
+def test_only_runs_alone_on_the_same_machine_are_timed(tmp_path):
+    machines = {"qqp_t5_mle": ("A", 2), "qqp_t5_mrt": ("B", 2), "qqp_t5_brio": ("A", 1)}
+    machines |= {"qqp_t5_ppr": ("B", 2), "qqp_t5_ppr_seed1": ("A", 2)}
+    study = made_up(tmp_path, dict.fromkeys(machines, {}), dict.fromkeys(machines, (1, 1)))
+    for name, (processor, threads) in machines.items():
+        hardware = {"device": "cpu", "processor": processor, "instructions": "AVX2", "threads": threads}
+        study.records[name] |= {"hardware": hardware, "log": [{"seconds": 1}]}
+    assert beyond.timed(study) == {
+        "qqp_t5_mle": study.records["qqp_t5_mle"],
+        "qqp_t5_ppr": study.records["qqp_t5_ppr_seed1"],
+    }
+
+
 def test_a_study_with_no_records_gives_a_page_and_no_verdict(tmp_path):
     groups = [*ppr.CELLS, "bip", "wmt"]
     names = [f"{group}_{method}" for group in groups for method in ppr.METHODS] + [

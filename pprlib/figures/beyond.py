@@ -52,13 +52,14 @@ def tuning(page: Page, trials: Trials) -> None:
 
 # %% ../../nbs/99_our_tables.ipynb #dfbe69af
 def timed(study: Study) -> dict[str, Record]:
-    "For each method of T5 on QQP, its first record that had the machine to itself."
-    return {
-        name: record
+    "For each method of T5 on QQP, its first record that had the same machine to itself."
+    alone = [
+        (name, record)
         for name in methods_of(study, "qqp_t5")
         for record in reversed(study.seeds(name))
         if record["hardware"]["threads"] > 1 and "seconds" in record["log"][0]
-    }
+    ]
+    return {name: record for name, record in alone if machine(record) == machine(alone[0][1])}
 
 
 def against_time(page: Page) -> None:
@@ -92,6 +93,8 @@ def against_time(page: Page) -> None:
         f"{first['data']['validation']['rows']} rows after each quarter of its steps.",
         table("Run", rows),
     )
+    if left := [label for name, label in labels.items() if name not in records]:
+        page.add(f"Not timed on that machine: {'; '.join(left)}.")
     page.picture(figure, "time", "Validation score against minutes of training, for each method")
 
 # %% ../../nbs/99_our_tables.ipynb #40ceca2d
