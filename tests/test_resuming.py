@@ -78,7 +78,15 @@ def test_a_full_disk(command, tmp_path, capsys, monkeypatch):
     assert_same_run(tmp_path, command)
 
 
-def test_ctrl_c_after_the_training_repeats_none_of_it(command, tmp_path, capsys, monkeypatch):
+@pytest.fixture
+def foreground():
+    """Answer Ctrl-C, which a shell tells its background jobs to ignore."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_after_the_training_repeats_none_of_it(command, tmp_path, capsys, monkeypatch, foreground):
     both = {"method": "mbrpg+ppr", "ppr_steps": 4}
     with monkeypatch.context() as patch:
         patch.setattr(results, "decode_all", lambda *args: signal.raise_signal(signal.SIGINT))
