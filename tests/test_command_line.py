@@ -128,7 +128,7 @@ def test_a_mistake_in_the_users_file(tiny, tmp_path, capsys, code, message):
 @pytest.mark.parametrize(
     "arguments, status, message",
     [
-        (["train", "--help"], 0, "--" + NAMES[-1]),
+        (["train", "--help"], 0, "--" + NAMES[-1].replace("_", "-")),
         (["train", "--max-step", "3"], 2, "Did you mean --max-steps?"),
         (["train", "--max-steps", "many"], 1, "whole number"),
         ([], 2, "COMMAND"),
