@@ -85,7 +85,7 @@ def test_only_runs_alone_on_the_same_machine_are_timed(tmp_path):
     for name, (processor, threads) in machines.items():
         hardware = {"device": "cpu", "processor": processor, "instructions": "AVX2", "threads": threads}
         study.records[name] |= {"hardware": hardware, "log": [{"seconds": 1}]}
-    assert beyond.timed(study) == {
+    assert beyond.timed(study, ppr.methods_of(study, "qqp_t5")) == {
         "qqp_t5_mle": study.records["qqp_t5_mle"],
         "qqp_t5_ppr": study.records["qqp_t5_ppr_seed1"],
     }

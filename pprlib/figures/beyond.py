@@ -6,7 +6,7 @@
 __all__ = ['Trials', 'AUDIT', 'AUDITED', 'winners', 'tuning', 'timed', 'against_time', 'quality', 'run_list']
 
 # %% ../../nbs/99_our_tables.ipynb #19ea9e26
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -51,23 +51,24 @@ def tuning(page: Page, trials: Trials) -> None:
     )
 
 # %% ../../nbs/99_our_tables.ipynb #dfbe69af
-def timed(study: Study) -> dict[str, Record]:
-    "For each method of T5 on QQP, its first record that had the same machine to itself."
+def timed(study: Study, names: Iterable[str]) -> dict[str, Record]:
+    "For each of these runs, its first seed's record that had the same machine to itself."
     alone = [
         (name, record)
-        for name in methods_of(study, "qqp_t5")
+        for name in names
         for record in reversed(study.seeds(name))
         if record["hardware"]["threads"] > 1 and "seconds" in record["log"][0]
     ]
     return {name: record for name, record in alone if machine(record) == machine(alone[0][1])}
 
 
-def against_time(page: Page) -> None:
+def against_time(page: Page, tuned: bool = False) -> None:
     "Validation scores by the clock, and the best that each method had reached in the same time."
-    page.add("### Score against training time")
-    if not (records := timed(page.study)):
+    every = methods_of(page.study, "qqp_t5")
+    labels = {name: label for name, label in every.items() if name.endswith("_tuned") == tuned}
+    if not (records := timed(page.study, labels)):
         return page.add("Not run yet.")
-    labels, first = methods_of(page.study, "qqp_t5"), next(iter(records.values()))
+    first = next(iter(records.values()))
     curves = {
         name: [(e["seconds"] / 60, 100 * e["eval_utility"]) for e in record["log"] if "eval_utility" in e]
         for name, record in records.items()
@@ -89,13 +90,13 @@ def against_time(page: Page) -> None:
     axes[1].set_ylim(top - 8, top + 0.5)
     axes[0].legend(handlelength=3)
     page.add(
-        f"One seed of each of [the runs of T5 on QQP](#t5-on-qqp), on {machine(first)}. Each validates on "
+        f"{'After tuning' if tuned else 'Before tuning'}, on {machine(first)}. Each validates on "
         f"{first['data']['validation']['rows']} rows after each quarter of its steps.",
         table("Run", rows),
     )
     if left := [label for name, label in labels.items() if name not in records]:
         page.add(f"Not timed on that machine: {'; '.join(left)}.")
-    page.picture(figure, "time", "Validation score against minutes of training, for each method")
+    page.picture(figure, "time" + "_tuned" * tuned, "Validation score against minutes of training, for each method")
 
 # %% ../../nbs/99_our_tables.ipynb #40ceca2d
 AUDIT = {
