@@ -74,7 +74,10 @@ def against_time(page: Page, tuned: bool = False) -> None:
         for name, record in records.items()
     }
     shared = min((curve[-1][0] for name, curve in curves.items() if "mle" not in name), default=0)
-    figure, axes = plt.subplots(1, 2, figsize=(8, 3.6), layout="constrained")
+    reached = [score for curve in curves.values() for _, score in curve]
+    top, window = max(reached), 8
+    titles = ["Whole runs"] + ["The top, enlarged"] * (min(reached) < top - window)
+    figure, (axes,) = plt.subplots(1, len(titles), figsize=(8, 3.6), layout="constrained", squeeze=False)
     rows = {}
     for name, curve in curves.items():
         for ax in axes:
@@ -84,10 +87,10 @@ def against_time(page: Page, tuned: bool = False) -> None:
             "Best": max(score for _, score in curve),
             f"Best in {shared:.1f} minutes": max((s for at, s in curve if at <= shared), default=""),
         }
-    for ax, title in zip(axes, ["Whole runs", "The top, enlarged"], strict=True):
+    for ax, title in zip(axes, titles, strict=True):
         ax.set(title=title, xlabel="minutes of training", ylabel="greedy BERT-iBLEU, validation")
-    top = max(score for curve in curves.values() for _, score in curve)
-    axes[1].set_ylim(top - 8, top + 0.5)
+    for ax in axes[1:]:
+        ax.set_ylim(top - window, top + 0.5)
     axes[0].legend(handlelength=3)
     page.add(
         f"{'After tuning' if tuned else 'Before tuning'}, on {machine(first)}. Each validates on "
@@ -96,7 +99,9 @@ def against_time(page: Page, tuned: bool = False) -> None:
     )
     if left := [label for name, label in labels.items() if name not in records]:
         page.add(f"Not timed on that machine: {'; '.join(left)}.")
-    page.picture(figure, "time" + "_tuned" * tuned, "Validation score against minutes of training, for each method")
+    page.picture(
+        figure, "time" + "_tuned" * tuned, "Validation score against minutes of training, for each method"
+    )
 
 # %% ../../nbs/99_our_tables.ipynb #40ceca2d
 AUDIT = {
