@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/04_api.ipynb #6abd91f8
+# %% ../nbs/04_api.ipynb #bfefeee5
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +17,13 @@ _MODULES = {
     "BiP": "metrics.fluency",
     "ParaScore": "metrics.with_references",
     "BleuCsr": "metrics.with_references",
+    "Sari": "metrics.edits",
+    "Gleu": "metrics.edits",
+    "Chrf": "metrics.matching",
+    "Rouge": "metrics.matching",
+    "exact_match": "metrics.matching",
+    "coverage": "metrics.matching",
+    "RewardModel": "metrics.reward_model",
     "Paraphrase": "metrics.guards",
     "Guarded": "metrics.guards",
     "reworded": "metrics.guards",

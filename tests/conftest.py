@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
-from tiny import FAMILIES, WORDS, tiny_model, tiny_tokenizer
+from tiny import FAMILIES, QUIET, WORDS, share_of_a, tiny_model, tiny_tokenizer
 from tokenizers import processors
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from pprlib import PPRTrainer
 from pprlib.core import checks
 
 
@@ -108,3 +109,20 @@ def tiny(saved, data_folder, tmp_path):
         "learning_rate": 3e-3,
         "output_dir": str(tmp_path / "run"),
     }
+
+
+@pytest.fixture
+def make(saved, rows, tmp_path):
+    def trainer(model="t5", utility=share_of_a, data=rows, eval_dataset=None, kind=PPRTrainer, **settings):
+        defaults = {"output_dir": str(tmp_path), "max_steps": 4, "num_beams": 4, "learning_rate": 3e-3}
+        named = isinstance(model, str)
+        return kind(
+            model=saved(model) if named else model,
+            args=kind.config_class(**QUIET | defaults | settings),
+            utility=utility,
+            train_dataset=data,
+            eval_dataset=eval_dataset,
+            processing_class=None if named else tiny_tokenizer(),
+        )
+
+    return trainer

@@ -10,15 +10,32 @@ import pyarrow.parquet
 import pytest
 
 from pprlib.data.benchmarks import BENCHMARKS, git_hash
+from pprlib.data.tasks import TASKS, Task
 from pprlib.runs.data import find_data
+from pprlib.runs.settings import resolve
 
 PAIRS = [("The tea is hot.", "Ceaiul este fierbinte."), ("It rains.", "Plouă."), ("", "Gol.")]
 
 
+@pytest.fixture
+def publisher(tmp_path, monkeypatch):
+    (site := tmp_path / "site").mkdir()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("PPRLIB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    def stop():
+        server.shutdown()
+        server.server_close()
+
+    yield site, f"http://127.0.0.1:{server.server_port}", stop
+    stop()
+
+
 @pytest.fixture(params=BENCHMARKS)
-def served(request, tmp_path, monkeypatch):
-    name, site = request.param, tmp_path / "site"
-    site.mkdir()
+def served(request, publisher, tmp_path, monkeypatch):
+    name, (site, address, stop) = request.param, publisher
     expected = []
     for file in BENCHMARKS[name].files:
         if name == "wmt16":
@@ -28,19 +45,8 @@ def served(request, tmp_path, monkeypatch):
         else:
             (site / file).write_text(json.dumps([{"id": 1, "source": a, "targets": [b]} for a, b in PAIRS]))
             expected.append(git_hash((site / file).read_bytes()))
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setitem(BENCHMARKS, name, replace(BENCHMARKS[name], address=address, expected=expected))
-    monkeypatch.setenv("PPRLIB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-    def stop():
-        server.shutdown()
-        server.server_close()
-
-    yield name, site, tmp_path / "cache" / name, stop
-    stop()
+    return name, site, tmp_path / "cache" / name, stop
 
 
 def test_download_then_cache(served, caplog):
@@ -72,3 +78,26 @@ def test_offline_the_error_says_which_file_to_put_where(served):
     (cache / file).write_text("<html>")
     with pytest.raises(ValueError, match="not the expected file.*Delete it"):
         find_data(name)
+
+
+@pytest.mark.parametrize(
+    "name, utility", [("asset", "sari"), ("jfleg", "gleu"), ("commongen", "bleu+coverage")]
+)
+def test_a_task_comes_from_its_parallel_files(publisher, monkeypatch, name, utility):
+    site, address, _ = publisher
+    splits = {split: (source, references, 3) for split, (source, references, _) in TASKS[name].splits.items()}
+    monkeypatch.setitem(TASKS, name, Task(address, splits))
+    for source, references, _ in splits.values():
+        (site / source).parent.mkdir(exist_ok=True)
+        (site / source).write_text("cook soup \ncook soup\nrun dog\n")
+        for number, file in enumerate(references):
+            (site / file).write_text(f"One {number}.\nTwo {number}.\nThree\u2028{number}.", encoding="utf-8")
+    (site / file).write_text("<html>")
+    with pytest.raises(OSError, match="1 lines, not 3"):
+        find_data(name)
+    (site / file).write_text("One.\nTwo.\nThree.")
+    first, second = find_data(name)["train"]
+    assert second["references"] == [f"Three\u2028{n}." for n in range(len(references))]
+    assert first["source"] == "cook soup" and len(first["references"]) == 2 * len(references)
+    assert second.get("concepts") == (["run", "dog"] if name == "commongen" else None)
+    assert resolve({"dataset": name}).utility == utility

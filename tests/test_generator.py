@@ -2,7 +2,8 @@ import pytest
 import torch
 from tiny import BOS, EOS, tiny_model
 
-from pprlib.generation.generator import check_limits, count_unknown, generate, load_generator
+from pprlib.generation.fitting import check_limits, count_unknown
+from pprlib.generation.generator import generate, load_generator
 
 
 def test_candidates_and_labels_line_up(saved, family):
@@ -45,6 +46,13 @@ def test_constraints_follow_the_source_behind_eos(saved):
 def test_unknown_characters_are_counted_once(saved, caplog):
     rows = [{"source": "Șeful a"}, {"source": "a", "references": ["{name}"]}, {"source": "b"}]
     assert count_unknown(load_generator(saved("t5")), rows) == 2 and "2 of 3 rows" in caplog.text
+
+
+def test_a_language_that_the_model_cannot_read_is_refused(saved):
+    with pytest.raises(ValueError, match="knows the language"):
+        count_unknown(
+            load_generator(saved("t5")), [{"source": "今日は雨です。"}, {"source": "猫が好きです。"}]
+        )
 
 
 def test_a_limit_that_would_cut_the_references_is_pointed_out(saved, caplog):

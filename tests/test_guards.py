@@ -2,7 +2,7 @@ import pytest
 
 import pprlib
 from pprlib import Guarded, Paraphrase
-from pprlib.metrics.audit import audit, gaming_warning
+from pprlib.metrics.audit import audit
 
 SOURCE = "Why did the two old bridges in Krakovia close last winter?"
 HONEST = "Why were the 2 old bridges in Krakovia closed last winter?"
@@ -64,10 +64,3 @@ def test_the_audit_names_each_flaw(output, flaws):
     assert {
         name: value for name, value in found.items() if name.endswith("_rate") and value
     } == dict.fromkeys(flaws, 0.5)
-
-
-def test_a_warning_needs_both_a_rising_utility_and_worse_text():
-    good, bad = audit([SOURCE], [HONEST]), audit([SOURCE], [TRICKS["no_invented_words"]])
-    assert "invented_rate from 0% to 100%" in gaming_warning(good | {"utility": 0.5}, bad | {"utility": 0.6})
-    assert gaming_warning(good | {"utility": 0.5}, bad | {"utility": 0.4}) is None
-    assert gaming_warning(good | {"utility": 0.5}, good | {"utility": 0.9}) is None

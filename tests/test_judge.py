@@ -33,6 +33,9 @@ def test_only_a_rewording_entailed_both_ways_passes(nli, saved, monkeypatch):
     assert [found[f"{kind}entailed"] for kind in ("", "reworded_and_", "two_edits_and_")] == [0.6, 0.4, 0.2]
 
 
-def test_a_model_without_an_entailment_label(saved):
+def test_a_model_without_an_entailment_label(nli):
+    model, folder = nli
+    model.config.id2label = {0: "BAD", 1: "GOOD"}
+    model.save_pretrained(folder)
     with pytest.raises(ValueError, match="not an NLI model"):
-        Entailment(saved("bert"))
+        Entailment(folder)

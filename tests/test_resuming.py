@@ -5,15 +5,19 @@ import json
 import signal
 import subprocess
 import sys
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tiny import flags, tiny_model, tiny_tokenizer
 
+from pprlib import PPRConfig
 from pprlib.__main__ import main
 from pprlib.runs import results
-from pprlib.training import checkpoints
+from pprlib.runs.settings import PRESETS
+from pprlib.training import budget, checkpoints
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch
@@ -39,6 +43,19 @@ def command(tiny, tmp_path):
 
 def assert_same_run(tmp_path, command, **more):
     assert main(command("run", **more)) == main(command("unbroken", **more)) == 0
+    assert_same_results(tmp_path)
+
+
+def stop_after(patch, step):
+    def seal(folder, seal=checkpoints.seal, **notes):
+        seal(folder, **notes)
+        if folder.name == f"checkpoint-{step}":
+            raise KeyboardInterrupt
+
+    patch.setattr(checkpoints, "seal", seal)
+
+
+def assert_same_results(tmp_path):
     folders = [tmp_path / "run", tmp_path / "unbroken"]
     torch.testing.assert_close(
         *(load_file(one / "model/model.safetensors") for one in folders), atol=1e-6, rtol=0
@@ -65,11 +82,45 @@ def test_a_kill_in_the_middle_of_a_checkpoint(command, tmp_path, capsys, method)
     assert "checkpoint-4" in capsys.readouterr().err
 
 
+def test_a_run_keeps_its_defaults_when_they_change(command, tmp_path, monkeypatch):
+    assert main(command("unbroken", batch_size=None)) == 0
+    with monkeypatch.context() as patch:
+        stop_after(patch, 6)
+        assert main(command("run", batch_size=None)) == 130
+    monkeypatch.setitem(PRESETS["quick"], "batch_size", 2)
+    monkeypatch.setattr(
+        PPRConfig, "defaults_of", lambda *args, old=PPRConfig.defaults_of: old(*args) | {"kl_weight": 9}
+    )
+    assert main(command("run", batch_size=None)) == 0
+    assert_same_results(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["ppr", "mle"])
+def test_minutes_become_steps_that_a_resumed_run_keeps(command, tmp_path, monkeypatch, method):
+    ticks, timed = count(), {"method": method, "max_steps": None, "minutes": 1}
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    assert main(command("unbroken", **timed)) == 0
+    record = json.loads((tmp_path / "unbroken/results.json").read_text())
+    assert 25 <= record["steps"] <= 60  # a step takes two ticks, of which the budget counts one as its own
+    checked = [int(entry["step"]) for entry in record["log"] if "eval_loss" in entry]
+    with monkeypatch.context() as patch:
+        stop_after(patch, checked[-3])
+        assert main(command("run", **timed)) == 130
+    ticks = count(step=1000)  # a far slower machine
+    assert main(command("run", **timed)) == 0
+    assert_same_results(tmp_path)
+
+    warmup = record["method_settings"].get("mle_warmup_steps")
+    assert main(command("in_steps", method=method, max_steps=record["steps"], mle_warmup_steps=warmup)) == 0
+    log = json.loads((tmp_path / "in_steps/results.json").read_text())["log"]
+    assert log[-2]["eval_loss"] == record["log"][-2]["eval_loss"]
+
+
 def test_a_full_disk(command, tmp_path, capsys, monkeypatch):
-    def seal(folder, seal=checkpoints.seal):
+    def seal(folder, seal=checkpoints.seal, **notes):
         if folder.name == "checkpoint-6":
             raise OSError(errno.ENOSPC, "No space left on device")
-        seal(folder)
+        seal(folder, **notes)
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "seal", seal)

@@ -74,11 +74,31 @@ def test_tuning_scores_the_validation_rows_and_the_log_has_a_clock(tiny, rows):
 def test_a_folder_from_before_a_setting_existed_resumes_only_with_its_default(tmp_path):
     (tmp_path / "unfinished.json").write_text('{"format_version": 1, "run": {"seed": 3}}')
     (tmp_path / "weights").touch()
-    identity = {"seed": 3, "log_hinge": None, "evaluate_on": "test"}
+    identity = {"seed": 3, "recipe": "paper", "log_hinge": None, "evaluate_on": "test"}
     with pytest.raises(FileExistsError, match="another log_hinge"):
         claim_folder(str(tmp_path), "", identity | {"log_hinge": True})
     claim_folder(str(tmp_path), "", identity).release()
     assert (tmp_path / "weights").exists()
+
+
+def test_a_weighted_sum_by_name_reports_each_part(tiny, tmp_path):
+    (tmp_path / "c++").mkdir()
+    (tmp_path / "c++/mine.py").write_text("def short(s, c):\n    return [-len(text) for text in c]\n")
+    run = finish(tiny | {"utility": f"chrf + 0.1*{tmp_path}/c++/mine.py:short", "metrics": "sari,rouge1"})
+    record, rows = read_record(run.folder / "results.json"), run.data["test"]
+    asked = [[row["source"] for row in rows], [row["prediction"] for row in run.predictions]]
+    asked.append([row["references"] for row in rows])
+    assert list(record["corpus"]) == ["chrf", "mine.py:short", "sari", "rouge1"]
+    assert record["corpus"]["sari"] == pprlib.Sari().corpus(*asked)
+    expected = sum(pprlib.Chrf()(*asked)) / 4 + 0.1 * record["corpus"]["mine.py:short"]
+    assert record["after"]["utility"] == pytest.approx(expected) and str(tmp_path) not in json.dumps(record)
+
+
+def test_a_run_that_gains_nothing_says_so_and_saves_its_start(tiny, tmp_path):
+    (tmp_path / "flat.py").write_text("def flat(s, c):\n    return [0.5] * len(c)\n")
+    run = finish(tiny | {"utility": f"{tmp_path}/flat.py:flat"})
+    assert run.results["best_step"] == 0 and "gained nothing" in run.results["warning"]
+    assert [row["prediction"] for row in run.predictions] == run.before
 
 
 def test_one_run_scored_by_several_utilities(tiny, saved):
@@ -158,7 +178,15 @@ def test_papermill_from_another_folder_with_relative_paths(tiny, tmp_path):
     outputs = [output for cell in json.loads(done.stdout)["cells"] for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 4
     assert "Warm-up" not in str(outputs)
-    for expected in ("Warm-up", "4/4 [", "before", "beam_16", "->", f"Saved in {tmp_path / 'out'}"):
+    for expected in (
+        "Warm-up",
+        "100%",
+        "Step 0: validation",
+        "before",
+        "beam_16",
+        "->",
+        f"Saved in {tmp_path / 'out'}",
+    ):
         assert expected in done.stderr
     assert read_record(tmp_path / "out/results.json")["settings"]["bf16"] is False
 
@@ -180,7 +208,7 @@ def test_the_notebook_offers_every_setting_with_its_default():
     [
         ({"method": "prp"}, "Did you mean 'ppr'"),
         ({"preset": "gpu"}, "quick, cpu, paper"),
-        ({"utility": "rouge"}, "bert_ibleu.*file.py:function"),
+        ({"utility": "meteor"}, "bert_ibleu.*file.py:function"),
         ({"utility": "missing.py:score"}, "no utility file"),
         ({"dataset": "missing"}, "not a file or folder"),
         ({"model": "./missing/model/folder"}, "Can't load the model"),
@@ -191,7 +219,14 @@ def test_the_notebook_offers_every_setting_with_its_default():
         ({"epochs": 1}, "not both"),
         ({"num_beams": 1}, "at least 2"),
         ({"tokenize": "words"}, "13a"),
-        ({"metrics": "parascore,rouge"}, "Unknown utility 'rouge'"),
+        ({"metrics": "parascore,meteor"}, "Unknown utility 'meteor'"),
+        ({"utility": "chrf+0.5*covrage"}, "Did you mean 'coverage'"),
+        ({"utility": "chrf+coverage"}, "coverage needs a 'concepts' column"),
+        ({"metrics": "reward:./missing/model/folder:GOOD"}, "Can't load the model"),
+        ({"minutes": 1}, "not both"),
+        ({"explore": "greedy"}, "beam, sample"),
+        ({"recipe": "mine"}, "anchored, paper"),
+        ({"kl_weight": -1}, "at least 0"),
         ({"metrics": "csr"}, "'constraints' column"),
         ({"utility": "bleu_csr"}, "is an en-ro pair"),
         ({"utility": "bleu_csr", "languages": "en-fi"}, "give one as prefix"),

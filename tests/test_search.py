@@ -8,6 +8,7 @@ from pprlib import beam_search
 from pprlib.generation import plain, search
 from pprlib.generation.fallback import has_fast_path
 from pprlib.generation.stepping import GrowingTree
+from pprlib.losses.edges import path
 
 
 def generated(model, input_ids, mask, num_beams, limit, **options):
@@ -39,6 +40,15 @@ def test_a_batch_wide_enough_to_reuse_the_logits_memory(family):
         uneven_batch(lengths=(4, 2, 3) * 7),
     )
     assert beam_search(model, *batch, 32, 4) == generated(model, *batch, 32, 4)
+
+
+def test_early_stopping_is_that_of_generate(family):
+    model, batch = tiny_model(family), uneven_batch()
+    found = search.beam_search(model, *batch, 4, 20, early_stopping=True)
+    for place, beams in enumerate(found):
+        alone = (tensor[place : place + 1] for tensor in batch)
+        assert [beams] == generated(model, *alone, 4, 20, early_stopping=True)
+    assert found == plain.beam_search(model, *batch, 4, 20, early_stopping=True)
 
 
 @pytest.mark.parametrize("penalty", [0.0, 2.0])
@@ -92,7 +102,9 @@ def test_sampling_is_unbiased(family, method):
     if family == "marian":
         logits[PAD] = -torch.inf
     torch.manual_seed(0)
-    counts = Counter(t[-1] for t in method(model, ids.expand(4000, -1), mask.expand(4000, -1), len(start)))
+    counts = Counter(
+        t[-1] for own in method(model, ids.expand(4, -1), mask.expand(4, -1), 1000, len(start)) for t in own
+    )
     found = torch.tensor([counts[token] / 4000 for token in range(120)])
     assert (found - logits.softmax(0)).abs().sum() < 0.2 and len(counts) > 50  # top_k=50 would fail this
 
@@ -100,9 +112,22 @@ def test_sampling_is_unbiased(family, method):
 def test_sampling_a_certain_model_is_greedy(family):
     model, batch, limits = tiny_model(family), uneven_batch(), [3, 9, 2, 6]
     model.lm_head.register_forward_hook(lambda _, args, logits: logits * 1e4)
-    assert search.sample(model, *batch, limits) == [
-        one for (one,) in plain.beam_search(model, *batch, 1, limits)
+    assert search.sample(model, *batch, 3, limits) == [
+        own * 3 for own in plain.beam_search(model, *batch, 1, limits)
     ]
+
+
+def test_each_draw_continues_its_own_prefix(family):
+    model, (ids, mask) = tiny_model(family), uneven_batch(lengths=(3,))
+    torch.manual_seed(0)
+    draws = [own for _ in range(10) for own in search.sample(model, ids, mask, 100, 4)[0]]
+    fast, slow = (
+        torch.tensor(
+            [plain.edge_log_probs(model, ids, mask, path(0, tuple(t)), [[tuple(t)]])[-1].item() for t in side]
+        )
+        for side in (draws[::2], plain.sample(model, ids, mask, 500, 4)[0])
+    )
+    assert abs(fast.mean() - slow.mean()) < 4 * ((fast.var() + slow.var()) / 500).sqrt()
 
 
 def test_no_loop_reads_single_values(monkeypatch):
@@ -114,7 +139,7 @@ def test_no_loop_reads_single_values(monkeypatch):
     def count(limit):
         reads.clear()
         search.beam_search(model, *uneven_batch(), 8, limit)
-        search.sample(model, *uneven_batch(), limit)
+        search.sample(model, *uneven_batch(), 2, limit)
         return len(reads)
 
     count(2)

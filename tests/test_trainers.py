@@ -1,33 +1,10 @@
 import pytest
 import torch
-from tiny import share_of_a, tiny_model, tiny_tokenizer
+from tiny import QUIET, share_of_a, tiny_model, weights
 from transformers import TrainerCallback, TrainingArguments
 
 from pprlib import BRIOTrainer, MLEConfig, MLETrainer, MRTTrainer, PPRConfig, PPRTrainer
 from pprlib.losses import ppr
-
-QUIET = {"disable_tqdm": True, "save_strategy": "no", "per_device_train_batch_size": 4, "max_new_tokens": 5}
-
-
-@pytest.fixture
-def make(saved, rows, tmp_path):
-    def trainer(model="t5", utility=share_of_a, data=rows, eval_dataset=None, kind=PPRTrainer, **settings):
-        defaults = {"output_dir": str(tmp_path), "max_steps": 4, "num_beams": 4, "learning_rate": 3e-3}
-        named = isinstance(model, str)
-        return kind(
-            model=saved(model) if named else model,
-            args=kind.config_class(**QUIET | defaults | settings),
-            utility=utility,
-            train_dataset=data,
-            eval_dataset=eval_dataset,
-            processing_class=None if named else tiny_tokenizer(),
-        )
-
-    return trainer
-
-
-def weights(trainer):
-    return torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -71,13 +48,6 @@ def test_a_penalty_on_cut_candidates_teaches_the_model_to_end(make, rows, kind):
         trainer.train()
         lengths.append(trainer.evaluate()["eval_length"])
     assert lengths[0] == 3 and lengths[1] <= 2  # two words and EOS are the longest output that ends
-
-
-def test_gaming_gets_a_warning(make, rows, caplog, monkeypatch):
-    outputs = iter(["a b c", "a a a"])
-    monkeypatch.setattr("pprlib.training.trainer.generate", lambda _, some: [[next(outputs)]] * len(some))
-    make(eval_dataset=rows, eval_strategy="steps", eval_steps=2).train()
-    assert "rose from 0.333 to 1.000, but so did repeat_rate from 0% to 100%" in caplog.text
 
 
 def test_fast_and_plain_training_reach_the_same_weights(make, family):

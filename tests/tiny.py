@@ -8,6 +8,7 @@ FAMILIES = ["t5", "gated_t5", "bart", "marian"]
 WORDS = "a b c d e f g h i j k l m n o p q paraphrase : Why not ?".split()  # noqa: SIM905
 PAD, EOS, BOS = 0, 1, 2
 VOCABULARY = ["<pad>", "</s>", "<s>", "<unk>", *WORDS]
+QUIET = {"disable_tqdm": True, "save_strategy": "no", "per_device_train_batch_size": 4, "max_new_tokens": 5}
 
 
 def tiny_tokenizer(bos=False):
@@ -86,4 +87,8 @@ def share_of_a(sources, candidates):
 
 def flags(parameters):
     """A run's parameters as the command line takes them."""
-    return [f"--{name.replace('_', '-')}={value}" for name, value in parameters.items()]
+    return [f"--{name.replace('_', '-')}={value}" for name, value in parameters.items() if value is not None]
+
+
+def weights(trainer):
+    return torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'writing', 'write_lines', 'write_record', 'read_record', 'inert']
 
-# %% ../../nbs/07_records.ipynb #b301e7c4
+# %% ../../nbs/07_records.ipynb #c449b679
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # %% ../../nbs/07_records.ipynb #d3afc76e
 @contextmanager
@@ -35,11 +35,26 @@ def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with writing(path) as file:
         file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
-# %% ../../nbs/07_records.ipynb #1d81b054
+# %% ../../nbs/07_records.ipynb #40373f40
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
     "Save `record` as JSON, with the format version."
     with writing(path) as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
+
+# %% ../../nbs/07_records.ipynb #6fcc87f5
+_PRESET_IN_1 = """scorer batch_size accumulation_steps num_beams learning_rate mle_warmup_steps max_steps
+    epochs train_size validation_size test_size metrics beam_sizes prefix reference_weight
+    pseudo_reference_weight ranking_weight value neighbours credit branches lookahead reward_scaling
+    selector_model selector_learning_rate ppr_steps"""
+
+
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    if "run" in record:
+        asked = [name for name in record["run"] if name not in _PRESET_IN_1.split()]
+        record |= {"run": record["run"] | {"recipe": "paper"}, "asked": asked}
+    elif "settings" in record or "files" in record:
+        record["settings"] = record.get("settings", {}) | {"recipe": "paper"}
+    return record | {"format_version": 2}
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -49,6 +64,8 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record["format_version"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path} is damaged, or pprlib did not write it.") from None
+    if version == 1:
+        return _from_version_1(record)
     if version != FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}, and this pprlib reads version {FORMAT_VERSION}. "

@@ -65,8 +65,8 @@ class Finished:
         self.scores[sources], best = torch.cat([self.scores[sources], scores], 1).topk(self.scores.shape[1])
         self.tokens[sources] = tokens.take_along_dim(best[..., None], 1)
 
-# %% ../../nbs/45_search.ipynb #ded33e86
-def _search(model: Any, tree: GrowingTree, num_beams: int, length_penalty: float) -> Finished:
+# %% ../../nbs/45_search.ipynb #9e10e14c
+def _search(model: Any, tree: GrowingTree, num_beams: int, length_penalty: float, early: bool) -> Finished:
     facts, tokens = conventions(model), begin(tree, model)
     ends, shape = tokens.new_tensor(facts.ends), (len(tokens), num_beams)
     scores = torch.zeros(len(tokens), 1, device=tokens.device)
@@ -85,13 +85,14 @@ def _search(model: Any, tree: GrowingTree, num_beams: int, length_penalty: float
         finished.offer(tree.sources, offered[:, :num_beams], tokens[:, :num_beams, 1:])
 
         scores, running = scores.masked_fill(ended, -torch.inf).topk(min(num_beams, scores.shape[1]))
-        (unfinished,) = torch.where(scores[:, 0] / penalty > finished.scores[tree.sources, -1])
+        worst = finished.scores[tree.sources, -1]
+        (unfinished,) = torch.where((scores[:, 0] / penalty > worst) & (worst.isinf() | (not early)))
         if not len(unfinished):
             return finished
         scores, tokens = scores[unfinished], tokens.take_along_dim(running[..., None], 1)[unfinished]
         tree.follow(parents.gather(1, running)[unfinished], unfinished)
 
-# %% ../../nbs/45_search.ipynb #e3ee3ada
+# %% ../../nbs/45_search.ipynb #5d94c305
 def beam_search(
     model: Any,
     input_ids: Tensor,
@@ -99,11 +100,12 @@ def beam_search(
     num_beams: int,
     max_new_tokens: Limits,
     length_penalty: float = 1.0,
+    early_stopping: bool = False,
 ) -> list[list[list[int]]]:
     "For each source, its beams, best first."
     with evaluating(model), fastest_kernel(input_ids.device):
         tree = GrowingTree(model, input_ids, attention_mask, max_new_tokens)
-        finished = _search(model, tree, num_beams, length_penalty)
+        finished = _search(model, tree, num_beams, length_penalty, early_stopping)
     if finished.scores.isnan().any() or finished.scores[:, 0].isinf().any():
         raise FloatingPointError(
             "The model's probabilities are not finite. Check its weights, and avoid fp16."
@@ -115,19 +117,30 @@ def beam_search(
         for beams, count, limit in zip(finished.tokens.tolist(), counts, limits, strict=True)
     ]
 
-# %% ../../nbs/45_search.ipynb #5a4b8028
-def sample(model: Any, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: Limits) -> list[list[int]]:
-    "One draw for each source from the model's whole distribution."
+# %% ../../nbs/45_search.ipynb #cc48d0bf
+def sample(
+    model: Any, input_ids: Tensor, attention_mask: Tensor, draws: int, max_new_tokens: Limits
+) -> list[list[list[int]]]:
+    "For each source, independent draws from the model's whole distribution."
     facts, limits = conventions(model), limits_of(max_new_tokens, input_ids).tolist()
     with evaluating(model), fastest_kernel(input_ids.device):
         tree = GrowingTree(model, input_ids, attention_mask, max_new_tokens)
-        tokens, ends = F.pad(begin(tree, model)[:, 0], (0, tree.longest)), input_ids.new_tensor(facts.ends)
-        while True:
-            logits = tree.decoder.logits(tree.step(tokens[tree.sources, tree.depth, None]))[:, 0].float()
-            logits[:, list(facts.barred)] = -torch.inf
-            tokens[tree.sources, tree.depth] = chosen = logits.softmax(-1).multinomial(1)[:, 0]
-            (unfinished,) = torch.where(~torch.isin(chosen, ends) & (tree.depth < tree.limits))
+        start, ends = begin(tree, model), input_ids.new_tensor(facts.ends)
+        tokens = F.pad(start.expand(-1, draws, -1), (0, tree.longest), value=facts.pad)
+        latest, ended = start[..., -1], torch.zeros_like(tokens[..., 0], dtype=torch.bool)
+        while True:  # `latest` is (sources, 1) at first, since all draws share their start
+            logits = tree.decoder.logits(tree.step(latest)).float()
+            logits[..., list(facts.barred)] = -torch.inf
+            chosen = logits.expand(-1, draws, -1).flatten(0, 1).softmax(-1).multinomial(1).view(-1, draws)
+            tokens[tree.sources, :, tree.depth] = chosen
+            ended = ended | torch.isin(chosen, ends)
+            (unfinished,) = torch.where(~ended.all(1) & (tree.depth < tree.limits))
             if not len(unfinished):
                 break
-            tree.follow(torch.zeros_like(unfinished)[:, None], unfinished)
-    return [trim(row, facts.ends, limit) for row, limit in zip(tokens[:, 1:].tolist(), limits, strict=True)]
+            parents = torch.arange(latest.shape[1], device=chosen.device).expand(len(unfinished), draws)
+            tree.follow(parents, unfinished)
+            latest, ended = chosen[unfinished], ended[unfinished]
+    return [
+        [trim(one, facts.ends, limit) for one in own]
+        for own, limit in zip(tokens[..., 1:].tolist(), limits, strict=True)
+    ]

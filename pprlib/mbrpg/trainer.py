@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Round', 'Agent', 'RoundTrainer', 'one_reference_each', 'MBRPGTrainer']
 
-# %% ../../nbs/77_mbrpg_trainer.ipynb #aa61de43
+# %% ../../nbs/77_mbrpg_trainer.ipynb #6d02bbdd
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -30,9 +30,10 @@ from .planning import Planner
 from .rewards import RewardWindow, reward
 from .selector import Selector, States, draw, extremity, reinforce
 from ..metrics.utility import Row
+from ..training.choosing import checked_rows
 from ..training.configs import MBRPGConfig
 from ..training.step import reference_loss, reference_losses, reference_nll
-from ..training.trainer import MLETrainer, check_finite, checked_rows
+from ..training.trainer import MLETrainer, check_finite
 
 # %% ../../nbs/77_mbrpg_trainer.ipynb #f17190c6
 @dataclass
@@ -120,7 +121,7 @@ class RoundTrainer(MLETrainer):
         self.model.zero_grad()
         return loss
 
-# %% ../../nbs/77_mbrpg_trainer.ipynb #5a82435a
+# %% ../../nbs/77_mbrpg_trainer.ipynb #39f2101c
 def one_reference_each(rows: Sequence[Row]) -> list[Row]:
     "A row for each reference of each row."
     return [{**row, "references": [text]} for row in rows for text in row["references"]]
@@ -222,9 +223,10 @@ class MBRPGTrainer(RoundTrainer):
         finally:
             self._planner = None  # it holds two copies of the generator
 
-    def _save_more(self, folder: Path) -> None:
+    def _save_more(self, folder: Path) -> dict[str, Any]:
         if self.args.select:
             self._agent.save(folder / "selector.pt")
+        return super()._save_more(folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)

@@ -6,7 +6,7 @@
 __all__ = ['no_repeats', 'no_invented_words', 'same_facts', 'similar_length', 'same_content', 'reworded', 'Fluent', 'Guarded',
            'Paraphrase']
 
-# %% ../../nbs/28_guards.ipynb #e2bbbbde
+# %% ../../nbs/28_guards.ipynb #fb9c719c
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from pprlib.metrics.audit import (
 )
 from .bertscore import BertScore
 from .fluency import LanguageModel
-from .utility import Utility, columns_for, name_of, score
+from .utility import Utility, columns_for, name_of, rows_of, score
 
 # %% ../../nbs/28_guards.ipynb #a122fb9e
 def _guard(factor: Callable[[str, str], float]) -> Utility:
@@ -94,21 +94,18 @@ class Fluent:
             factors.append(math.exp(-max(0.0, shortfall - 1) / 10) if y_tokens else 0.0)
         return factors
 
-# %% ../../nbs/28_guards.ipynb #127911b9
+# %% ../../nbs/28_guards.ipynb #dbff9670
 class Guarded:
     "`utility` times each of `guards`. All must be 0 or more, or a penalty would be a reward."
 
     def __init__(self, utility: Utility, *guards: Utility):
-        self._factors = (*guards, utility)
+        self.parts = (*guards, utility)
 
     def __call__(self, sources: Sequence[str], candidates: Sequence[str], **columns: Any) -> list[float]:
         check_aligned(sources, candidates)
-        rows = [
-            {name: values[i] for name, values in columns.items()} | {"source": s}
-            for i, s in enumerate(sources)
-        ]
+        rows = rows_of(sources, columns)
         product = [1.0] * len(rows)
-        for factor in self._factors:
+        for factor in self.parts:
             columns_for(factor, ["source", *columns])
             alive = [i for i, value in enumerate(product) if value]
             found = score(factor, [rows[i] for i in alive], [candidates[i] for i in alive])

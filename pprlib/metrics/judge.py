@@ -5,54 +5,30 @@
 # %% auto #0
 __all__ = ['NLI_MODEL', 'LANGUAGE_MODEL', 'Entailment', 'Judge']
 
-# %% ../../nbs/29_judge.ipynb #400d0950
+# %% ../../nbs/29_judge.ipynb #9019c75d
 from collections.abc import Sequence
 from statistics import fmean, median
 
-import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-from ..core.kernels import fastest_kernel
-from ..core.pretrained import load, load_frozen, token_limit
 from .audit import word_edits
 from .fluency import LanguageModel
+from .reward_model import Classifier
 
 NLI_MODEL, LANGUAGE_MODEL = "facebook/bart-large-mnli", "openai-community/gpt2"
 
-# %% ../../nbs/29_judge.ipynb #0fba2a2f
+# %% ../../nbs/29_judge.ipynb #a446e38c
 class Entailment:
     "A model of natural language inference (NLI)."
 
     def __init__(self, model: str = NLI_MODEL):
-        self._model, self._tokenizer = (
-            load_frozen(AutoModelForSequenceClassification, model),
-            load(AutoTokenizer, model),
-        )
-        labels = {name.lower(): index for index, name in self._model.config.id2label.items()}
+        self._classify = Classifier(model)
+        labels = [name.lower() for name in self._classify.labels]
         if "entailment" not in labels:
             raise ValueError(f"{model} is not an NLI model: its labels are {', '.join(labels)}.")
-        self._entailment = labels["entailment"]
+        self._entailment = labels.index("entailment")
 
-    @torch.no_grad()
     def __call__(self, premises: Sequence[str], hypotheses: Sequence[str]) -> list[bool]:
         "Whether entailment is the likeliest label for each pair."
-        # A text that holds the model's own separator would break BART's classifier.
-        pairs = [
-            tuple(text.replace(self._tokenizer.sep_token, " ") for text in pair)
-            for pair in zip(premises, hypotheses, strict=True)
-        ]
-        distinct = sorted(dict.fromkeys(pairs), key=lambda pair: len("".join(pair)))
-        verdicts: dict[tuple[str, ...], int] = {}
-        cut = {"truncation": True, "max_length": token_limit(self._tokenizer, self._model.config)}
-        for start in range(0, len(distinct), 16):
-            some = distinct[start : start + 16]
-            inputs = self._tokenizer(
-                [a for a, _ in some], [b for _, b in some], padding=True, return_tensors="pt", **cut
-            )
-            with fastest_kernel(self._model.device):
-                labels = self._model(**inputs.to(self._model.device)).logits.argmax(-1).tolist()
-            verdicts.update(zip(some, labels, strict=True))
-        return [verdicts[pair] == self._entailment for pair in pairs]
+        return (self._classify(premises, hypotheses).argmax(1) == self._entailment).tolist()
 
     def both_ways(self, sources: Sequence[str], outputs: Sequence[str]) -> list[bool]:
         "Whether each output and its source entail each other."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_data', 'some_of', 'splits_for', 'PseudoPairs', 'pseudo_pairs', 'prefix_for', 'rows_for', 'fingerprint']
 
-# %% ../../nbs/81_data.ipynb #095fc08f
+# %% ../../nbs/81_data.ipynb #f541eedf
 import hashlib
 import json
 import random
@@ -27,14 +27,15 @@ from ..data.constraints import MAX_TOKENS, suits, with_constraints
 from ..data.examples import to_dataset, with_held_out
 from ..data.reading import read_examples
 from ..data.sample import sample_examples
+from ..data.tasks import TASKS, load_task
 from ..data.weak_benchmarks import SIZES, load_weak_benchmark
 from ..generation.generator import Generator
 from ..mbrpg.retrieval import are_gold, key_of, pool_of, retrieve_pairs
 from ..mbrpg.trainer import one_reference_each
 from ..metrics.utility import Row
-from .settings import Settings
+from .settings import PARAPHRASING, Settings
 
-# %% ../../nbs/81_data.ipynb #486017a2
+# %% ../../nbs/81_data.ipynb #7ae74980
 def find_data(dataset: str, **reading: Any) -> DatasetDict:
     "The splits that a data set has, by name or path. One table is all `train`."
     name, _, own = dataset.partition(":")
@@ -42,12 +43,14 @@ def find_data(dataset: str, **reading: Any) -> DatasetDict:
         return sample_examples()
     if dataset in BENCHMARKS:
         return load_benchmark(dataset)
+    if dataset in TASKS:
+        return load_task(dataset)
     if name in SIZES:
         return load_weak_benchmark(name, own)
     if not ({"/", "#"} & set(dataset) or Path(dataset).expanduser().exists()):
         raise FileNotFoundError(
             f"The dataset {dataset!r} is not a file or folder (seen from {Path.cwd()}), "
-            f"nor one of: {', '.join(dict.fromkeys(['sample', *BENCHMARKS, *SIZES]))}."
+            f"nor one of: {', '.join(dict.fromkeys(['sample', *TASKS, *BENCHMARKS, *SIZES]))}."
         )
     found = read_examples(dataset, **reading)
     return found if isinstance(found, DatasetDict) else DatasetDict({"train": found})
@@ -126,13 +129,15 @@ def pseudo_pairs(settings: Settings, rows: Sequence[Row], splits: dict[str, Any]
     pairs = on_main(lambda: retrieve_pairs(pool, k, search_server=settings.search_server).to_list())
     return PseudoPairs(pairs, pool, are_gold(pairs, rows))
 
-# %% ../../nbs/81_data.ipynb #f50bf66b
-def prefix_for(settings: Settings) -> str | None:
-    "The user's prefix, or T5's for translation. None leaves the choice to the model."
+# %% ../../nbs/81_data.ipynb #73695a12
+def prefix_for(settings: Settings) -> str:
+    "The user's prefix, or the model's own, or for a T5 the task's."
     config = load(AutoConfig, str(settings.model))
     own = getattr(config, "prefix", None) if settings.prefix is None else settings.prefix
-    if own is not None or not settings.translates or "t5" not in config.model_type:
-        return own
+    if own is not None or "t5" not in config.model_type:
+        return own or ""
+    if not settings.translates:
+        return "paraphrase: " if settings.recipe == "paper" or settings.utility in PARAPHRASING else ""
     targets = {"en-de": "German", "en-fr": "French", "en-ro": "Romanian"}
     if settings.languages not in targets:
         raise ValueError(

@@ -18,7 +18,7 @@ from ..training.step import score_beams
 
 Outputs = dict[str, list[list[str]]]  # decoding -> for each row, its texts, best first
 
-# %% ../../nbs/83_evaluation.ipynb #3d48c2a3
+# %% ../../nbs/83_evaluation.ipynb #2ebb6233
 def decode_all(
     generator: Generator,
     rows: Sequence[Row],
@@ -27,10 +27,10 @@ def decode_all(
     track: Callable[[Iterable[str]], Iterable[str]] = iter,
 ) -> dict[str, list[list[Tokens]]]:
     "The rows' beams under each decoding. Sampling has its own seed, and leaves the caller's alone."
-    decodings: dict[str, int | None] = {"sampling": None} | {f"beam_{size}": size for size in beam_sizes}
+    decodings = {"sampling": (1, True)} | {f"beam_{size}": (size, False) for size in beam_sizes}
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return {name: generate_tokens(generator, rows, decodings[name]) for name in track(decodings)}
+        return {name: generate_tokens(generator, rows, *decodings[name]) for name in track(decodings)}
 
 # %% ../../nbs/83_evaluation.ipynb #c105993c
 def score_all(utility: Utility, rows: Sequence[Row], outputs: Outputs) -> dict[str, list[float]]:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['TRAINERS', 'function_in_file', 'Utilities', 'config_for', 'phases_of']
 
-# %% ../../nbs/82_inputs.ipynb #ba27f23d
+# %% ../../nbs/82_inputs.ipynb #d3728192
 import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,15 @@ from ..core.checks import check_choice
 from ..mbrpg.trainer import MBRPGTrainer
 from ..metrics.bert_ibleu import BertIBleu
 from ..metrics.bertscore import BertScore
+from ..metrics.edits import Gleu, Sari
 from ..metrics.fluency import BiP
 from ..metrics.guards import Paraphrase
+from ..metrics.matching import Chrf, Rouge, coverage, exact_match
+from ..metrics.reward_model import RewardModel
 from ..metrics.utility import Utility
-from ..metrics.with_references import BleuCsr, ParaScore, csr, reference_bleu
-from .settings import WEAK_METHODS, Settings
+from ..metrics.weighted import Weighted
+from ..metrics.with_references import Bleu, BleuCsr, ParaScore, csr
+from .settings import ROUGES, WEAK_METHODS, Settings, reward_model_of, terms_of
 from ..training.methods import BRIOTrainer, MRTTrainer, PPRTrainer
 from ..training.trainer import MLETrainer
 
@@ -43,7 +47,7 @@ def function_in_file(spec: str) -> Utility:
     )
     return getattr(module, name)
 
-# %% ../../nbs/82_inputs.ipynb #61b8750a
+# %% ../../nbs/82_inputs.ipynb #631fccae
 class Utilities:
     "Builds utilities by name. Those that need a scorer share one."
 
@@ -54,7 +58,17 @@ class Utilities:
     def scorer(self) -> BertScore:
         return BertScore(str(self.settings.scorer), self.settings.scorer_layer, self.settings.bf16)
 
-    def named(self, name: str) -> Utility:
+    def named(self, utility: str) -> Utility:
+        "The utility that a setting spells, which may be a weighted sum."
+        weights, names = zip(*terms_of(utility), strict=True)
+        parts = list(map(self._single, names))
+        return parts[0] if weights == (1,) else Weighted(parts, weights)
+
+    def _single(self, name: str) -> Utility:
+        if name.startswith("reward:"):
+            return RewardModel(*reward_model_of(name))
+        if name in ROUGES:
+            return Rouge("rougeL" if name == "rouge" else name)
         tokenize, chosen = self.settings.tokenize, self.settings.language_model
         fluency: dict[str, Any] = {"language_model": chosen} if chosen else {}
         built_in: dict[str, Callable[[], Utility]] = {
@@ -63,12 +77,17 @@ class Utilities:
             "bip": lambda: BiP(self.scorer, tokenize=tokenize, **fluency),
             "parascore": lambda: ParaScore(self.scorer),
             "bleu_csr": lambda: BleuCsr(tokenize),
-            "bleu": lambda: partial(reference_bleu, tokenize=tokenize),
+            "bleu": lambda: Bleu(tokenize),
             "csr": lambda: csr,
+            "sari": Sari,
+            "gleu": Gleu,
+            "chrf": Chrf,
+            "exact_match": lambda: exact_match,
+            "coverage": lambda: coverage,
         }
         return built_in[name]() if name in built_in else function_in_file(name)
 
-# %% ../../nbs/82_inputs.ipynb #793f975d
+# %% ../../nbs/82_inputs.ipynb #13204dd6
 TRAINERS: dict[str, type[MLETrainer]] = {
     "mle": MLETrainer,
     "mrt": MRTTrainer,
@@ -87,16 +106,18 @@ def config_for(settings: Settings, checkpoints: Path) -> Any:
         "gradient_accumulation_steps": settings.accumulation_steps,
         "num_train_epochs": settings.epochs,
         "save_strategy": "epoch" if (settings.epochs or 0) > 1 else "steps",
-        "logging_steps": 5 if settings.max_steps else 50,
+        "logging_steps": 50 if settings.epochs else 5,
         "disable_tqdm": True,
         "select": settings.method != "ws",
     }
     return kind(**{f.name: named[f.name] for f in fields(kind) if named.get(f.name) is not None})
 
-# %% ../../nbs/82_inputs.ipynb #e1afb2a9
+# %% ../../nbs/82_inputs.ipynb #9ac3918c
 def phases_of(settings: Settings) -> list[Settings]:
     "The settings of each trainer that a run goes through."
     if settings.method != "mbrpg+ppr":
         return [settings]
-    second = replace(settings, method="ppr", max_steps=settings.ppr_steps, epochs=None, mle_warmup_steps=0)
-    return [replace(settings, method="mbrpg"), second]
+    both = replace(settings, minutes=settings.minutes and settings.minutes / 2)
+    steps = None if settings.minutes else settings.ppr_steps
+    second = replace(both, method="ppr", max_steps=steps, epochs=None, mle_warmup_steps=0)
+    return [replace(both, method="mbrpg", recipe="paper"), second]

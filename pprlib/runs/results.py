@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate', 'plots', 'save']
 
-# %% ../../nbs/87_results.ipynb #c14a73b5
+# %% ../../nbs/87_results.ipynb #49eaadf1
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,12 @@ from ..generation.analyses import beam_gaps, token_mrr
 from ..generation.blocking import dynamic_blocking
 from ..mbrpg.pictures import branch_plot, reward_plot, selector_figures, selector_plot
 from ..mbrpg.scores import overlap_scores, top_hits
-from ..metrics.audit import gaming_warning
+from ..metrics.soundness import gaming_warning
 from .evaluation import Outputs, decode_all, means, score_all
 from .folder import environment
 from .plots import beam_curve, learning_curve, mrr_curve
 from .run import Run
+from ..training.choosing import NOTHING_GAINED
 from ..training.step import audited, reference_loss
 
 # %% ../../nbs/87_results.ipynb #886b2481
@@ -49,7 +50,19 @@ def _selector(run: Run) -> dict[str, Any]:
         "rounds": trainer._agent.rounds
     }
 
-# %% ../../nbs/87_results.ipynb #862ea196
+# %% ../../nbs/87_results.ipynb #1ef660b4
+def _warning(results: dict[str, Any]) -> str | None:
+    before, after = results["before"], results["after"]
+    if "num_beams" not in results["method_settings"] and results["best_step"] != 0:
+        return None  # it never trained on the utility
+    if after["utility"] <= before["utility"]:
+        return (
+            f"This run gained nothing: the utility went from {before['utility']:.3f} to "
+            f"{after['utility']:.3f}. {NOTHING_GAINED}"
+        )
+    return gaming_warning(before, after, results.get("references", {}), results["data"]["test"]["rows"])
+
+# %% ../../nbs/87_results.ipynb #1a4019b9
 def evaluate(run: Run) -> None:
     "Decode the test rows in every way, and score, audit and perhaps judge the outputs."
     rows, results = run.data["test"], run.results
@@ -70,7 +83,7 @@ def evaluate(run: Run) -> None:
             for row, text, value in zip(rows, greedy, utilities, strict=True)
         ]
         results["scores"] = {name: means(found) for name, found in scores.items()}
-        results["after"] = audited(rows, greedy, utilities)
+        results["after"], results["corpus"] = audited(rows, greedy, utilities), run.corpus_figures(greedy)
         if labelled:
             results["references"] = audited(labelled, references[1], scores[run.name]["references"])
             results["test_loss"], results["overlap"] = (
@@ -79,10 +92,7 @@ def evaluate(run: Run) -> None:
             )
         results["beam_gaps"] = beam_gaps(results["scores"][run.name])
         results["token_mrr"] = token_mrr(run.generator, rows, [own[0] for own in list(beams.values())[-1]])
-        optimised = (
-            "before" in results and "num_beams" in results["method_settings"]
-        )  # it trained on the utility
-        if optimised and (warning := gaming_warning(results["before"], results["after"])):
+        if "before" in results and (warning := _warning(results)):
             results["warning"] = warning
     if run.pairs is not None and run.trainers[0].args.select:
         with run.stage("selector"):

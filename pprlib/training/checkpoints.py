@@ -20,14 +20,14 @@ from ..core.records import read_record, write_record
 
 SEAL = "pprlib.json"
 
-# %% ../../nbs/62_checkpoints.ipynb #235ebd3a
-def seal(folder: Path) -> None:
-    "Mark a checkpoint as whole, once its files are on the disk."
+# %% ../../nbs/62_checkpoints.ipynb #d0c2bd6d
+def seal(folder: Path, **notes: Any) -> None:
+    "Mark a checkpoint as whole, once its files are on the disk. `notes` go into the seal."
     files = [path for path in folder.iterdir() if path.is_file()]
     for path in files:
         with path.open("rb+") as file:
             os.fsync(file.fileno())
-    write_record(folder / SEAL, {"files": {path.name: path.stat().st_size for path in files}})
+    write_record(folder / SEAL, {"files": {path.name: path.stat().st_size for path in files}, **notes})
 
 
 def is_whole(folder: Path) -> bool:
@@ -39,12 +39,12 @@ def is_whole(folder: Path) -> bool:
 
 
 def last_whole_checkpoint(output_dir: str | Path) -> Path | None:
-    "The whole checkpoint with the highest step, if there is one."
+    "The whole checkpoint with the highest step, if there is one. Step 0 holds no work, and doesn't count."
     steps = {path.name.removeprefix("checkpoint-"): path for path in Path(output_dir).glob("checkpoint-*")}
-    latest_first = sorted(filter(str.isdigit, steps), key=int, reverse=True)
+    latest_first = sorted(filter(str.isdigit, steps.keys() - {"0"}), key=int, reverse=True)
     return next((steps[step] for step in latest_first if is_whole(steps[step])), None)
 
-# %% ../../nbs/62_checkpoints.ipynb #c656e718
+# %% ../../nbs/62_checkpoints.ipynb #559198d9
 class SealingTrainer(Trainer):
     "A `Trainer` that seals its checkpoints, and with `resume_from_checkpoint=True` takes the last whole one."
 
@@ -58,6 +58,8 @@ class SealingTrainer(Trainer):
                 f"{resume_from_checkpoint} is not a whole checkpoint. "
                 "Pass resume_from_checkpoint=True for the last one that is."
             )
+        if resume_from_checkpoint:
+            self._take_up(Path(resume_from_checkpoint), read_record(Path(resume_from_checkpoint, SEAL)))
         return super().train(str(resume_from_checkpoint or "") or None, *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
@@ -69,8 +71,12 @@ class SealingTrainer(Trainer):
             super()._save(output_dir, state_dict)
         Path(output_dir or self.args.output_dir, "training_args.bin").unlink(missing_ok=True)
 
-    def _save_more(self, folder: Path) -> None:
-        "Add a subclass's own state to a checkpoint."
+    def _save_more(self, folder: Path) -> dict[str, Any]:
+        "Add a subclass's own files to a checkpoint, and return its notes for the seal."
+        return {}
+
+    def _take_up(self, folder: Path, notes: dict[str, Any]) -> None:
+        "Restore what `_save_more` saved, before resuming from `folder`."
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         root = self._get_output_dir(trial=trial)
@@ -82,8 +88,7 @@ class SealingTrainer(Trainer):
             super()._save_checkpoint(model, trial)
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
-                self._save_more(folder)
-                seal(folder)
+                seal(folder, **self._save_more(folder))
         except (OSError, RuntimeError, SafetensorError) as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise OSError(

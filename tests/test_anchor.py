@@ -1,0 +1,62 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import tiny_model, tiny_tokenizer, weights
+
+from pprlib import BRIOTrainer, MRTTrainer, PPRTrainer
+from pprlib.generation.generator import load_generator
+from pprlib.losses.edges import Group, likelihood
+from pprlib.training.step import loss_and_divergence
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_divergence_is_torchs_over_each_distinct_prefix(family, device, fast):
+    model, start = (tiny_model(family, seed).to(device) for seed in (0, 1))
+    generator = load_generator(model, tiny_tokenizer(), fast=fast)
+    batch, first, second = generator.encode([{"source": "a b c"}]), (5, 6, 7, 1), (5, 8, 1)
+    terms = [likelihood([first]), likelihood([second]), likelihood([(9, 9)], weight=0)]
+    _, found = loss_and_divergence(
+        generator, batch, [Group([first, second])], terms, replace(generator, model=start)
+    )
+
+    def rows(one):
+        a, b = (
+            one(batch.input_ids, labels=torch.tensor([t], device=device)).logits[0] for t in (first, second)
+        )
+        return torch.cat([a, b[2:]]).log_softmax(-1)  # the second shares its first two nodes
+
+    expected = F.kl_div(rows(start).detach(), rows(model), log_target=True, reduction="batchmean")
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    learnt = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = [torch.autograd.grad(value, learnt) for value in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind, light", [(PPRTrainer, 1e-3), (BRIOTrainer, 1e-3), (MRTTrainer, 1e-6)])
+def test_a_heavier_anchor_keeps_the_model_nearer_the_end_of_its_warm_up(make, kind, light):
+    moved = []
+    for weight in (light, 100):
+        trainer = make(kind=kind, kl_weight=weight, max_steps=20, mle_warmup_steps=5, logging_steps=1)
+        trainer.train()
+        moved.append([entry["kl"] for entry in trainer.state.log_history if "kl" in entry])
+    assert len(moved[0]) == 15 and moved[0][0] == pytest.approx(0, abs=1e-6)
+    assert moved[1][-1] < moved[0][-1] / 4
+
+
+def test_without_a_weight_there_is_no_second_model(make, monkeypatch):
+    monkeypatch.delattr("pprlib.training.exploring.frozen_copy")
+    trainer = make(kl_weight=0, logging_steps=1)
+    trainer.train()
+    assert "utility" in trainer.state.log_history[-2] and "kl" not in trainer.state.log_history[-2]
+
+
+@pytest.mark.parametrize("step", [2, 4, 6])
+def test_a_resumed_run_has_the_same_anchor_and_samples(make, tmp_path, step):
+    settings = {"max_steps": 8, "mle_warmup_steps": 4, "kl_weight": 5, "explore": "sample"}
+    settings |= {"save_strategy": "steps", "save_steps": 2, "save_total_limit": None}
+    unbroken, resumed = (make(tiny_model("t5", dropout=0.1), **settings) for _ in range(2))
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=tmp_path / f"checkpoint-{step}")
+    torch.testing.assert_close(weights(resumed), weights(unbroken), atol=1e-6, rtol=0)

@@ -1,0 +1,82 @@
+"""Run folders as earlier releases wrote them. `released/format_1` is from commit 816f1ba: the same command,
+once run to its end and once stopped after step 15. Its rows are made-up letters."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import pprlib
+from pprlib.__main__ import main
+from pprlib.core.records import read_record
+from pprlib.runs.inputs import function_in_file
+
+COMMAND = "train --model start --dataset toy --utility metric.py:variety --learning-rate 0.01 --beam-sizes 1"
+
+
+@pytest.fixture(autouse=True)
+def released(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "released/format_1", tmp_path / "copy"))
+    monkeypatch.setattr("pprlib.runs.folder.home", Path.cwd)
+
+
+def assert_as_finished(model, log):
+    expected = load_file("finished/model/model.safetensors")
+    torch.testing.assert_close(load_file(f"{model}/model.safetensors"), expected, atol=1e-4, rtol=0)
+    losses = [
+        [entry["eval_loss"] for entry in one if "eval_loss" in entry]
+        for one in (log, read_record(Path("finished/results.json"))["log"])
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+
+
+def test_a_finished_run_opens_and_gives_its_predictions():
+    rows = [json.loads(line) for line in Path("finished/predictions.jsonl").read_text().splitlines()]
+    assert pprlib.load_model("finished")([row["source"] for row in rows]) == [r["prediction"] for r in rows]
+    assert read_record(Path("finished/results.json"))["settings"]["recipe"] == "paper"
+    again = "evaluate finished --dataset toy --utility metric.py:variety --output-dir again"
+    assert main(again.split()) == main(["compare", "finished", "again"]) == 0
+
+
+@pytest.mark.parametrize("folder", ["stopped", "runs/ppr-toy-1"])
+def test_a_stopped_run_resumes_with_its_own_defaults(folder):
+    Path(folder).parent.mkdir(exist_ok=True)
+    Path("stopped").rename(folder)
+    assert main([*COMMAND.split(), *["--output-dir", folder] * (folder == "stopped")]) == 0
+    record = read_record(Path(folder, "results.json"))
+    assert record["resumed"] and record["method_settings"]["kl_weight"] == 0
+    assert_as_finished(f"{folder}/model", record["log"])
+
+
+@pytest.mark.parametrize("change", ["--seed 1", "--kl-weight 1", "--recipe anchored", "--max-steps 70"])
+def test_another_command_is_not_let_in(change, capsys):
+    assert main(f"{COMMAND} {change} --output-dir stopped".split()) == 1
+    assert change.split()[0][2:].replace("-", "_") in capsys.readouterr().err
+
+
+def test_a_program_resumes_its_checkpoint_with_the_defaults_of_then():
+    args = pprlib.PPRConfig(
+        "stopped/checkpoints/ppr",
+        max_steps=60,
+        num_beams=8,
+        mle_warmup_steps=15,
+        learning_rate=0.01,
+        seed=0,
+        disable_tqdm=True,
+    )
+    data, utility = pprlib.read_examples("toy"), function_in_file("metric.py:variety")
+    trainer = pprlib.PPRTrainer(
+        "start", args, utility=utility, train_dataset=data["train"], eval_dataset=data["validation"]
+    )
+    trainer.train(resume_from_checkpoint=True)
+    trainer.save_model("model")
+    assert_as_finished("model", trainer.state.log_history)
+
+
+def test_the_papers_settings_spelt_out_train_as_they_did():
+    assert main(f"{COMMAND} --margin 0.5 --output-dir anew".split()) == 0
+    log = [entry for entry in read_record(Path("anew/results.json"))["log"] if entry["step"]]
+    assert_as_finished("anew/model", log)
