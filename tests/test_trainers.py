@@ -41,6 +41,7 @@ def test_a_penalty_on_cut_candidates_teaches_the_model_to_end(make, rows, kind):
         "num_beams": 24,
         "max_new_tokens": 3,
         "reference_weight": 0,
+        "recipe": "paper",
     }
     lengths = []
     for penalty in (0, 2):
@@ -109,6 +110,7 @@ def test_the_best_checkpoint_by_validation_utility_is_kept(make, rows, settings)
 
     trainer = make(
         utility=best_at_step_4,
+        recipe="paper",  # by score alone: a tiny random model's text is never sound
         eval_dataset=rows,
         max_steps=8,
         save_strategy="steps",

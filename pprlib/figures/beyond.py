@@ -103,7 +103,7 @@ def against_time(page: Page, tuned: bool = False) -> None:
         figure, "time" + "_tuned" * tuned, "Validation score against minutes of training, for each method"
     )
 
-# %% ../../nbs/99_our_tables.ipynb #40ceca2d
+# %% ../../nbs/99_our_tables.ipynb #429d3426
 AUDIT = {
     "reworded_and_entailed": "Reworded and entailed",
     "two_edits_and_entailed": "Two word edits or more, and entailed",
@@ -131,7 +131,7 @@ def quality(page: Page) -> None:
         "Percent of the greedy outputs for QQP, with the first seed. *Entailed* means in both directions, by "
         "`facebook/bart-large-mnli`, which no run trained on. Perplexity is the median under GPT-2. The last "
         "row's model trained on no pair but those it retrieved, guided by the gold validation pairs.",
-        f"PPR on `paraphrase` has [its own settings](../nbs/80_settings.ipynb): "
+        f"PPR on `paraphrase` has the paper's loss with other weights: "
         f"{method_line(page.study, ['paraphrase_ppr'])}",
         table("Outputs", rows),
     )

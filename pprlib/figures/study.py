@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Record', 'with_examples', 'check_record', 'Study', 'run_missing']
 
-# %% ../../nbs/95_study.ipynb #ff7f80cc
+# %% ../../nbs/95_study.ipynb #a6fb657a
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -20,15 +21,17 @@ from ..runs.settings import resolve
 
 Record = dict[str, Any]
 
-# %% ../../nbs/95_study.ipynb #78abcb11
+# %% ../../nbs/95_study.ipynb #8ee6434b
 def with_examples(run: Path) -> Record:
-    "The record of a finished run, with the model's greedy outputs for six sentences of the sample."
+    "The record of a finished run, with its rows' utilities, and its outputs for six sentences of the sample."
     from pprlib.data.sample import sample_examples
     from pprlib.training.trained import load_model
 
     sources = sample_examples()["test"]["source"][:6]
     examples = dict(zip(sources, load_model(run)(sources), strict=True))
-    return read_record(run / "results.json") | {"examples": examples}
+    with (run / "predictions.jsonl").open(encoding="utf-8") as file:
+        utilities = [round(json.loads(line)["utility"], 4) for line in file]
+    return read_record(run / "results.json") | {"examples": examples, "utilities": utilities}
 
 # %% ../../nbs/95_study.ipynb #0968e8d7
 def check_record(name: str, record: Record, parameters: Mapping[str, Any]) -> Record:

@@ -164,7 +164,7 @@ def reward_model_of(name: str) -> tuple[str, str | None]:
     assert found is not None
     return found[1], found[2]
 
-# %% ../../nbs/80_settings.ipynb #72f92337
+# %% ../../nbs/80_settings.ipynb #88bf6349
 BUDGETS = ("max_steps", "epochs", "minutes")
 _SMALL = {
     "model": "google-t5/t5-small",
@@ -174,7 +174,7 @@ _SMALL = {
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": _SMALL | {"max_steps": 60, "validation_size": 32, "test_size": 48},
-    "cpu": _SMALL | {"minutes": 12, "validation_size": 200, "test_size": 1000, "beam_sizes": "1,2"},
+    "cpu": _SMALL | {"minutes": 11, "validation_size": 200, "test_size": 1000, "beam_sizes": "1,2"},
     "paper": {
         "model": "google-t5/t5-small",
         "utility": "bert_ibleu",
@@ -237,8 +237,9 @@ def _papers_on_a_cpu(asked: Settings) -> dict[str, Any]:
         "beam_sizes": None,
     }
 
-# %% ../../nbs/80_settings.ipynb #85d1a4cf
+# %% ../../nbs/80_settings.ipynb #c76e101d
 _OWN_UTILITY = {"asset": "sari", "jfleg": "gleu", "commongen": "bleu+coverage"}
+_REWORDING = {"kl_weight": 0.1, "reference_weight": 0, "mle_warmup_steps": 0.15}
 
 
 def preset_for(asked: Settings) -> dict[str, Any]:
@@ -249,6 +250,8 @@ def preset_for(asked: Settings) -> dict[str, Any]:
         values |= _papers_on_a_cpu(asked)
     if asked.dataset in _OWN_UTILITY:
         values["utility"] = _OWN_UTILITY[asked.dataset]
+    if asked.recipe != "paper" and (asked.utility or values["utility"]) == "paraphrase":
+        values |= _REWORDING
     if asked.weak:
         values |= _weak_preset(asked)
     if any(getattr(asked, name) is not None for name in BUDGETS):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ANCHOR', 'frozen_copy', 'notice_ties', 'ExploringTrainer']
 
-# %% ../../nbs/64b_exploring.ipynb #fc126466
+# %% ../../nbs/64b_exploring.ipynb #1c8600e3
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ from ..losses.edges import Group, Term
 from ..metrics.utility import Row, score
 from .configs import ExploringConfig, settle
 from pprlib.training.step import (
+    count_flaws,
     demote,
-    is_flawed,
     loss_and_divergence,
     penalise_cut,
     pick_references,
@@ -57,7 +57,7 @@ def notice_ties(shares: Sequence[float], explore: str) -> None:
             f"{wider} for more varied candidates, or add references to warm up on."
         )
 
-# %% ../../nbs/64b_exploring.ipynb #d97c3ad7
+# %% ../../nbs/64b_exploring.ipynb #a8fb1352
 class ExploringTrainer(MLETrainer):
     "MLE warm-up, then explore, score and update. A subclass says what the loss is in `_terms`."
 
@@ -118,7 +118,7 @@ class ExploringTrainer(MLETrainer):
         ]
         if args.recipe != "paper":
             flaws = (
-                [is_flawed(row, generator.text(one)) for one in own]
+                [count_flaws(row, generator.text(one)) for one in own]
                 for row, own in zip(rows, candidates, strict=True)
             )
             groups = list(map(demote, groups, flaws))
