@@ -53,6 +53,7 @@ def train_all(model, encoder, folder):
             save_steps=2,
             disable_tqdm=True,
             use_cpu=True,
+            **({} if "credit" in settings else {"eval_strategy": "steps", "eval_steps": 2}),  # keep the last
             **settings | ({"selector_model": encoder} if "credit" in settings else {}),
         )
         trainer = kind(model, args, utility=uneven, train_dataset=ROWS, eval_dataset=ROWS[:5])

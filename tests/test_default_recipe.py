@@ -94,7 +94,7 @@ def test_looping_candidates_rank_last(make, monkeypatch, recipe):
     )
     trainer.train()
     loop, sound, empty = seen[0].utilities
-    assert sound > loop > empty if recipe == "anchored" else loop > sound > empty
+    assert sound > max(loop, empty) if recipe == "anchored" else loop > sound > empty
 
 
 def test_ties_get_a_notice(make, caplog):

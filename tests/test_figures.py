@@ -5,23 +5,23 @@ import pytest
 from scipy.stats import ttest_ind
 
 from pprlib.core.records import write_record
-from pprlib.figures import beyond, mbrpg, ppr
+from pprlib.figures import beyond, mbrpg, ppr, tasks
 from pprlib.figures.page import Page, fill_in, lead, method_line, verdict
 from pprlib.figures.study import Study, run_missing
-from pprlib.runs.settings import resolve
+from pprlib.runs.settings import NAMES, resolve
 
 
-def made_up(folder, runs, scores, sha="same"):
+def made_up(folder, runs, scores, sha="same", **more):
     """A study whose records hold these (greedy, beam 4) scores."""
     study = Study(runs, "cpu", folder)
     (folder / "data").mkdir(exist_ok=True)
     for name, (greedy, wide) in scores.items():
         record = {
-            "settings": vars(resolve(study.parameters(name))),
+            "settings": {key: getattr(resolve(study.parameters(name)), key) for key in NAMES},
             "steps": 1,
             "data": {"test": {"rows": 4, "sha256": sha or name}},
             "scores": {"bert_ibleu": {"beam_1": greedy, "beam_4": wide}},
-        }
+        } | more.get(name, {})
         write_record(study.path(name), record)
     return study
 
@@ -61,9 +61,9 @@ def test_seeds_are_pooled_and_a_tuned_run_is_not_among_them(tmp_path):
 
 @pytest.mark.parametrize("change", [{"margin": 1}, {"seed": 1}, {"log_hinge": True}])
 def test_a_record_of_other_settings_is_refused(tmp_path, change):
-    made_up(tmp_path, {"one": {}}, {"one": (1, 1)})
+    made_up(tmp_path, {"one": {"recipe": "paper"}}, {"one": (1, 1)})
     with pytest.raises(ValueError, match=f"one was made with another {next(iter(change))}"):
-        Study({"one": change}, "cpu", tmp_path).seeds("one")
+        Study({"one": change | {"recipe": "paper"}}, "cpu", tmp_path).seeds("one")
 
 
 def test_runs_on_different_rows_share_no_table(tmp_path):
@@ -141,3 +141,14 @@ def test_missing_runs_are_made_once_and_only_those_asked_for(tiny, tmp_path, mon
 def test_a_readme_without_its_marks_is_not_rewritten():
     with pytest.raises(ValueError, match="needs a line <!-- headlines -->"):
         fill_in("# Title\n<!-- end -->\n", "headlines", "new")
+
+
+def test_a_tasks_lead_pairs_the_rows_and_needs_equal_time(tmp_path):
+    runs = {"a": {}, "a_seed1": {"seed": 1}, "b": {}, "longer": {"minutes": 30}}
+    rows = {"a": [0.2, 0.9], "a_seed1": [0.4, 0.7], "b": [0.25, 0.75], "longer": [0, 0]}
+    more = {name: {"utilities": own, "hardware": {"device": "cuda"}} for name, own in rows.items()}
+    study = made_up(tmp_path, runs, dict.fromkeys(runs, (0, 0)), **more)
+    assert tasks.paired_lead(study, "a", "b") == "+5.0 (+5.0 to +5.0)"
+    assert tasks.paired_lead(study, "a", "missing") == ""
+    with pytest.raises(ValueError, match="differ in their test rows, minutes or machine"):
+        tasks.paired_lead(study, "a", "longer")

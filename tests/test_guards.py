@@ -56,7 +56,7 @@ def test_guarded_passes_columns_and_skips_what_is_already_zero():
         (TRICKS["no_invented_words"], {"invented_rate", "repeat_or_invented_rate"}),
         (TRICKS["same_facts"], {"changed_negation_rate"}),
         (HONEST.replace("2", "3"), {"changed_number_rate"}),
-        ("", {"off_length_rate", "changed_number_rate"}),
+        ("", {"empty_rate", "off_length_rate", "changed_number_rate"}),
     ],
 )
 def test_the_audit_names_each_flaw(output, flaws):
