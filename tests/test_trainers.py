@@ -24,6 +24,7 @@ def test_the_hinge_alone_learns_a_toy_utility_unless_its_sign_is_flipped(make, r
 def test_the_baselines_learn_a_toy_utility_after_a_warm_up(make, rows, kind):
     settings = {"max_steps": 45, "mle_warmup_steps": 5, "num_beams": 24, "max_new_tokens": 3}
     data = [row | {"references": ["a b", "c a", "b c"]} for row in rows]  # imitating these scores 1/3 at best
+    settings["recipe"] = "paper"  # the default one would demote "a a a" as a repeat
     trainer = make("marian", kind=kind, data=data, eval_dataset=rows, reference_weight=0, **settings)
     trainer.train()
     assert trainer.evaluate()["eval_utility"] > 0.9
