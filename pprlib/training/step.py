@@ -87,7 +87,7 @@ def penalise_cut(group: Group, ends: Collection[int], penalty: float) -> Group:
     pairs = zip(group.candidates, group.utilities, strict=True)
     return replace(group, utilities=[u - penalty * (tokens[-1] not in ends) for tokens, u in pairs])
 
-# %% ../../nbs/60_step.ipynb #51ec15ef
+# %% ../../nbs/60_step.ipynb #b7db7aa3
 def demote(group: Group, flaws: Sequence[int]) -> Group:
     "The group, ranked by fewest `flaws` first, and then by utility."
     spread = max(group.utilities) - min(group.utilities) or 1.0
@@ -95,10 +95,10 @@ def demote(group: Group, flaws: Sequence[int]) -> Group:
 
 
 def count_flaws(row: Row, text: str) -> int:
-    "One if `text` is empty or loops, and one for each repeated word beyond what the references allow."
+    "One if `text` is empty or loops, and one for each repeated word beyond what is normal."
     source, references = row["source"], row["references"]
     allowed = [repeats(source, one) + len(one.split()) // 15 for one in references]
-    surplus = max(0, repeats(source, text) - max(allowed)) if allowed else 0
+    surplus = max(0, repeats(source, text) - max(allowed, default=len(text.split()) // 10))
     return surplus + (not text or loops(text, [source, *references]))
 
 # %% ../../nbs/60_step.ipynb #be35ecd9
