@@ -45,7 +45,7 @@ def corpus_scores(study: Study, name: str) -> str:
     found = {title: study.values(name, "corpus", key) for key, title in METRICS.items()}
     return ", ".join(f"{title} {cell(values)}" for title, values in found.items() if values)
 
-# %% ../../nbs/99c_task_tables.ipynb #e30c031a
+# %% ../../nbs/99c_task_tables.ipynb #5937cea4
 def _row(study: Study, task: str, method: str) -> dict[str, Any]:
     name = f"task_{task}_{method}"
     return {
@@ -60,7 +60,7 @@ def _row(study: Study, task: str, method: str) -> dict[str, Any]:
 
 
 def four_tasks(page: Page, methods: tuple[str, ...] = ("mle", "brio", "ppr")) -> None:
-    "A table for each task that has a record."
+    "A table for each task."
     for task, title in TITLES.items():
         page.add(f"### {title}")
         if records := page.study.seeds(f"task_{task}_ppr"):
@@ -73,12 +73,13 @@ def four_tasks(page: Page, methods: tuple[str, ...] = ("mle", "brio", "ppr")) ->
 
 
 def task_headlines(study: Study) -> Mapping[str, Mapping[str, str]]:
-    "For the README: MLE and PPR on each task."
+    "For the README: MLE and PPR on each task that PPR has been run on."
     return {
         title: {
-            "Fine-tuning": corpus_scores(study, f"task_{task}_mle"),
+            "Fine-tuning": corpus_scores(study, f"task_{task}_mle") or "not run yet",
             "PPR": corpus_scores(study, f"task_{task}_ppr"),
             "PPR's lead in utility": paired_lead(study, f"task_{task}_ppr", f"task_{task}_mle"),
         }
         for task, title in TITLES.items()
+        if study.seeds(f"task_{task}_ppr")
     }

@@ -237,9 +237,8 @@ def _papers_on_a_cpu(asked: Settings) -> dict[str, Any]:
         "beam_sizes": None,
     }
 
-# %% ../../nbs/80_settings.ipynb #cd1cbb28
+# %% ../../nbs/80_settings.ipynb #65d21b1c
 _OWN_UTILITY = {"asset": "sari", "jfleg": "gleu", "commongen": "bleu+coverage"}
-_REWORDING = {"kl_weight": 0.1, "reference_weight": 0, "mle_warmup_steps": 0.15}
 
 
 def preset_for(asked: Settings) -> dict[str, Any]:
@@ -250,8 +249,6 @@ def preset_for(asked: Settings) -> dict[str, Any]:
         values |= _papers_on_a_cpu(asked)
     if asked.dataset in _OWN_UTILITY:
         values["utility"] = _OWN_UTILITY[asked.dataset]
-    if asked.recipe != "paper" and (asked.utility or values["utility"]) == "paraphrase":
-        values |= _REWORDING | ({"learning_rate": 5e-4} if "t5" in (asked.model or "t5").lower() else {})
     if asked.weak:
         values |= _weak_preset(asked)
     if any(getattr(asked, name) is not None for name in BUDGETS):
