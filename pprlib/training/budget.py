@@ -20,7 +20,7 @@ def rate_factor(step: int, warmup: int, total: int) -> float:
     "What the learning rate is multiplied by, after `step` of `total` steps."
     return max(0.0, min(1.0, 1.5 * (total - step) / max(1, total - warmup)))
 
-# %% ../../nbs/63c_budget.ipynb #79c5156a
+# %% ../../nbs/63c_budget.ipynb #82a1136e
 OPEN = 10**9  # a number of steps that the clock has yet to decide
 
 
@@ -36,6 +36,7 @@ class Budget(TrainerCallback):
     used: float = 0.0
     in_steps: float = 0.0  # of `used`, the time in steps after the warm-up
     validation: float = 0.0  # how long the latest took, with its checkpoint
+    _last = 0.0  # the clock at the latest lap; no field, so it is not stored
 
     def impose(self, args: Any) -> None:
         args.max_steps = self.steps
@@ -49,7 +50,7 @@ class Budget(TrainerCallback):
         return lap
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._last: float = from_everyone(time.perf_counter())[0]
+        self._last = from_everyone(time.perf_counter())[0]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.validation = max(self.validation, self._lap())
