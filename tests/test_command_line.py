@@ -48,6 +48,7 @@ def test_a_trl_reward_trains_on_plain_sentences(saved, rows, tmp_path, monkeypat
         "num_beams": 24,
         "max_new_tokens": 3,
         "learning_rate": 3e-3,
+        "recipe": "paper",  # the default one would demote "a a a" as a repeat
     }
     assert main(["train", *flags(asked)]) == 0
     record = json.loads((tmp_path / "out/results.json").read_text())
