@@ -6,6 +6,7 @@ Runs the command line, then the README's Python examples as they stand, but for 
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pprlib
@@ -13,6 +14,7 @@ from pprlib.data.sample import sample_examples
 
 readme = Path(sys.argv[1]).resolve()
 assert readme.parent not in Path(pprlib.__file__).parents, "pprlib was imported from the checkout"
+assert find_spec("pprlib.report") is None, "the wheel holds the report code"
 
 small = "--max-steps 2 --test-size 4 --validation-size 4 --beam-sizes 1 --output-dir runs/first"
 subprocess.run(["pprlib", "train", "--method", "ppr", *small.split()], check=True)

@@ -18,6 +18,12 @@ from nbclient.exceptions import CellExecutionError
 NBS = Path(__file__).resolve().parents[1] / "nbs"
 
 
+def every_notebook() -> list[Path]:
+    """Those at the top come first. They take longest, and the short ones then fill the gaps."""
+    found = (path for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+    return sorted(found, key=lambda path: (len(path.parts), path))
+
+
 def execute(path: Path, save: bool) -> bool:
     notebook = nbformat.read(path, as_version=4)
     client = NotebookClient(
@@ -25,7 +31,7 @@ def execute(path: Path, save: bool) -> bool:
         extra_arguments=["--IPKernelApp.log_level=ERROR"],
         record_timing=False,
         coalesce_streams=True,
-        resources={"metadata": {"path": NBS}},
+        resources={"metadata": {"path": path.parent}},
     )
     start = time.perf_counter()
     try:
@@ -42,7 +48,7 @@ def execute(path: Path, save: bool) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(NBS.glob("*.ipynb")))
+    parser.add_argument("notebooks", nargs="*", type=Path, default=every_notebook())
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -50,6 +56,6 @@ if __name__ == "__main__":
     jobs = min(len(options.notebooks), os.cpu_count() or 1, 4)
     if jobs > 1:  # most of a notebook's time is imports, which use one core
         os.environ["OMP_NUM_THREADS"] = str((os.cpu_count() or 1) // jobs)
-    with ProcessPoolExecutor(jobs) as pool:  # the last notebooks are the slowest, so they start first
-        passed = list(pool.map(partial(execute, save=options.save), reversed(options.notebooks)))
+    with ProcessPoolExecutor(jobs) as pool:
+        passed = list(pool.map(partial(execute, save=options.save), options.notebooks))
     sys.exit(not all(passed))

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,18 +6,19 @@ from tiny import tiny_model, tiny_tokenizer, weights
 from pprlib import BRIOTrainer, MRTTrainer, PPRTrainer
 from pprlib.generation.generator import load_generator
 from pprlib.losses.edges import Group, likelihood
-from pprlib.training.step import loss_and_divergence
+from pprlib.training.anchoring import Anchor, loss_and_divergence
 
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_the_divergence_is_torchs_over_each_distinct_prefix(family, device, fast):
-    model, start = (tiny_model(family, seed).to(device) for seed in (0, 1))
+    model, start = (tiny_model(family, 1).to(device) for _ in range(2))
+    anchor = Anchor(model)
+    for weight, later in zip(model.parameters(), tiny_model(family, 0).parameters(), strict=True):
+        weight.data.copy_(later)
     generator = load_generator(model, tiny_tokenizer(), fast=fast)
     batch, first, second = generator.encode([{"source": "a b c"}]), (5, 6, 7, 1), (5, 8, 1)
     terms = [likelihood([first]), likelihood([second]), likelihood([(9, 9)], weight=0)]
-    _, found = loss_and_divergence(
-        generator, batch, [Group([first, second])], terms, replace(generator, model=start)
-    )
+    _, found = loss_and_divergence(generator, batch, [Group([first, second])], terms, anchor)
 
     def rows(one):
         a, b = (
@@ -46,7 +45,7 @@ def test_a_heavier_anchor_keeps_the_model_nearer_the_end_of_its_warm_up(make, ki
 
 
 def test_without_a_weight_there_is_no_second_model(make, monkeypatch):
-    monkeypatch.delattr("pprlib.training.exploring.frozen_copy")
+    monkeypatch.delattr("pprlib.training.exploring.Anchor")
     trainer = make(kl_weight=0, logging_steps=1)
     trainer.train()
     assert "utility" in trainer.state.log_history[-2] and "kl" not in trainer.state.log_history[-2]

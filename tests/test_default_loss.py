@@ -9,7 +9,7 @@ from tiny import tiny_model
 from pprlib import PPRConfig
 from pprlib.losses.default import best_path_ranking
 from pprlib.losses.edges import Group, total_loss
-from pprlib.training.step import with_best_references
+from pprlib.training.references import with_best_references
 
 
 def test_a_case_worked_out_on_paper():

@@ -5,9 +5,9 @@ import pytest
 from scipy.stats import ttest_ind
 
 from pprlib.core.records import write_record
-from pprlib.figures import beyond, mbrpg, ppr, tasks
-from pprlib.figures.page import Page, fill_in, lead, method_line, verdict
-from pprlib.figures.study import Study, run_missing
+from pprlib.report import beyond, mbrpg, ppr, tasks
+from pprlib.report.page import Page, fill_in, lead, method_line, verdict
+from pprlib.report.study import Study, run_missing
 from pprlib.runs.settings import NAMES, resolve
 
 
@@ -113,7 +113,7 @@ def test_a_study_with_no_records_gives_a_page_and_no_verdict(tmp_path):
 
 
 def test_missing_runs_are_made_once_and_only_those_asked_for(tiny, tmp_path, monkeypatch, data_folder):
-    from pprlib.figures import study as module
+    from pprlib.report import study as module
 
     (tmp_path / "nbs").symlink_to(module.home() / "nbs")
     monkeypatch.setattr(module, "home", lambda: tmp_path)

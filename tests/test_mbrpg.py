@@ -13,7 +13,7 @@ from pprlib.mbrpg import trainer as module
 from pprlib.mbrpg.credit import adam_direction, slopes
 from pprlib.mbrpg.planning import Planner
 from pprlib.mbrpg.selector import auc, draw, extremity
-from pprlib.training.step import reference_losses, reference_nll
+from pprlib.training.references import reference_losses, reference_nll
 
 
 def pairs(count, seed):

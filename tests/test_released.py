@@ -1,25 +1,29 @@
-"""Run folders as earlier releases wrote them. `released/format_1` is from commit 816f1ba: the same command,
-once run to its end and once stopped after step 15. Its rows are made-up letters."""
+"""Run folders as earlier releases wrote them. `released/format_1` is from commit 816f1ba, and
+`released/format_2` from f27bc5d. Each holds the same command, once run to its end and once stopped part way.
+Their rows are made-up letters."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from surface import surface
 
 import pprlib
 from pprlib.__main__ import main
 from pprlib.core.records import read_record
 from pprlib.runs.inputs import function_in_file
 
+RELEASED = Path(__file__).parent / "released"
 COMMAND = "train --model start --dataset toy --utility metric.py:variety --learning-rate 0.01 --beam-sizes 1"
 
 
 @pytest.fixture(autouse=True)
 def released(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "released/format_1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(RELEASED / "format_1", tmp_path / "copy"))
     monkeypatch.setattr("pprlib.runs.folder.home", Path.cwd)
 
 
@@ -80,3 +84,26 @@ def test_the_papers_settings_spelt_out_train_as_they_did():
     assert main(f"{COMMAND} --margin 0.5 --output-dir anew".split()) == 0
     log = [entry for entry in read_record(Path("anew/results.json"))["log"] if entry["step"]]
     assert_as_finished("anew/model", log)
+
+
+@pytest.mark.parametrize("folder", ["stopped", "anew"])
+def test_a_run_of_the_anchored_recipe_resumes_and_repeats(folder):
+    for name in ("finished", "stopped"):
+        shutil.rmtree(name), shutil.copytree(RELEASED / "format_2" / name, name)
+    assert main(f"{COMMAND} --output-dir {folder}".split()) == 0
+    record = read_record(Path(folder, "results.json"))
+    assert record.get("resumed", False) == (folder == "stopped") and record["best_step"] > 45
+    assert_as_finished(f"{folder}/model", record["log"])
+
+
+def test_a_program_of_the_first_release_runs():
+    runpy.run_path(str(RELEASED / "program.py"))
+    assert Path("by_hand/results.json").is_file()
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("surface_*.json")), ids=lambda file: file.stem)
+def test_every_released_argument_flag_and_parameter_is_in_its_place(file):
+    now = surface()
+    for name, then in json.loads(file.read_text()).items():
+        assert now[name]["by_place"][: len(then["by_place"])] == then["by_place"], name
+        assert set(then["by_name"]) <= {*now[name]["by_place"], *now[name]["by_name"]}, name

@@ -16,7 +16,7 @@ from tiny import flags, tiny_model, tiny_tokenizer
 from pprlib import PPRConfig
 from pprlib.__main__ import main
 from pprlib.runs import results
-from pprlib.runs.settings import PRESETS
+from pprlib.runs.presets import PRESETS
 from pprlib.training import budget, checkpoints
 
 KILLED_WHILE_SAVING = """
