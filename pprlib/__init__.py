@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/library/core/api.ipynb #fde62ae8
+# %% ../nbs/library/core/api.ipynb #e3d5eef2
 from importlib import import_module
 from typing import Any
 
@@ -43,12 +43,14 @@ _MODULES = {
     "PPRConfig": "training.configs",
     "MRTConfig": "training.configs",
     "BRIOConfig": "training.configs",
+    "GRPOConfig": "training.configs",
     "MBRPGConfig": "training.configs",
     "MLETrainer": "training.trainer",
     "ExploringTrainer": "training.exploring",
     "PPRTrainer": "training.methods",
     "MRTTrainer": "training.methods",
     "BRIOTrainer": "training.methods",
+    "GRPOTrainer": "training.methods",
     "load_model": "training.trained",
     "retrieve_pairs": "mbrpg.retrieval",
     "MBRPGTrainer": "mbrpg.trainer",

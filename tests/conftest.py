@@ -4,7 +4,16 @@ import json
 
 import pytest
 import torch
-from tiny import FAMILIES, QUIET, WORDS, share_of_a, tiny_model, tiny_tokenizer
+from tiny import (
+    FAMILIES,
+    QUIET,
+    WORDS,
+    chat_tokenizer,
+    share_of_a,
+    tiny_chat_model,
+    tiny_model,
+    tiny_tokenizer,
+)
 from tokenizers import processors
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -42,6 +51,8 @@ def saved(tmp_path_factory):
         if not path.exists():
             if kind in FAMILIES:
                 model, tokenizer = tiny_model(kind, sharp=False), tiny_tokenizer(bos=kind == "bart")
+            elif kind == "llama":
+                model, tokenizer = tiny_chat_model(kind), chat_tokenizer()
             elif kind in ("gpt2", "gptj", "opt"):
                 torch.manual_seed(0)
                 tokenizer = tiny_tokenizer(bos=False)

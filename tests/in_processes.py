@@ -25,6 +25,8 @@ CASES = {
         "reference_weight": 0,
         "pseudo_reference_weight": 0,
     },
+    "PPR with a chat model and LoRA": EXPLORING | {"lora": True},
+    "GRPO with a chat model and LoRA": {"num_beams": 3, "lora": True},
     "MBRPG": {"credit": "batch", "lookahead": 2, "mle_warmup_steps": 1},
     "MBRPG by pair": {"credit": "pair", "lookahead": 2, "mle_warmup_steps": 1},
 }
@@ -38,7 +40,7 @@ def uneven(sources, candidates):
     ]
 
 
-def train_all(model, encoder, folder):
+def train_all(model, encoder, chat_model, folder):
     found = {}
     for name, settings in CASES.items():
         kind = getattr(pprlib, f"{name.split()[0]}Trainer")
@@ -56,7 +58,8 @@ def train_all(model, encoder, folder):
             **({} if "credit" in settings else {"eval_strategy": "steps", "eval_steps": 2}),  # keep the last
             **settings | ({"selector_model": encoder} if "credit" in settings else {}),
         )
-        trainer = kind(model, args, utility=uneven, train_dataset=ROWS, eval_dataset=ROWS[:5])
+        start = chat_model if "chat" in name else model
+        trainer = kind(start, args, utility=uneven, train_dataset=ROWS, eval_dataset=ROWS[:5])
         start = torch.nn.utils.parameters_to_vector(trainer.model.parameters())
         trainer.train()
         found[name] = (torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - start).detach()
@@ -67,5 +70,5 @@ def train_all(model, encoder, folder):
 
 if __name__ == "__main__":
     join_processes()
-    torch.save(train_all(*sys.argv[1:]), f"{sys.argv[3]}/{process_index()}.pt")
+    torch.save(train_all(*sys.argv[1:]), f"{sys.argv[4]}/{process_index()}.pt")
     leave_processes()

@@ -3,7 +3,7 @@ import torch
 from tiny import tiny_model, tiny_tokenizer
 
 from pprlib.generation.analyses import beam_gaps, token_mrr
-from pprlib.generation.generator import load_generator
+from pprlib.generation.loading import load_generator
 
 
 def test_beam_gaps_on_paper():

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from tiny import tiny_model, tiny_tokenizer, weights
 
 from pprlib import BRIOTrainer, MRTTrainer, PPRTrainer
-from pprlib.generation.generator import load_generator
+from pprlib.generation.loading import load_generator
 from pprlib.losses.edges import Group, likelihood
 from pprlib.training.anchoring import Anchor, loss_and_divergence
 

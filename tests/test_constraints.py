@@ -3,7 +3,7 @@ import torch
 from tiny import tiny_model, tiny_tokenizer
 
 from pprlib.data.constraints import suits, with_constraints, word_confidences
-from pprlib.generation.generator import load_generator
+from pprlib.generation.loading import load_generator
 
 ENGLISH, ROMANIAN = "The children are playing in the garden.", "Copiii se joacă în grădina din spatele casei."
 

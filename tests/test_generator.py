@@ -4,7 +4,7 @@ from tiny import BOS, EOS, tiny_model
 
 from pprlib.generation.decoding import generate
 from pprlib.generation.fitting import check_limits, count_unknown
-from pprlib.generation.generator import load_generator
+from pprlib.generation.loading import load_generator
 
 
 def test_candidates_and_labels_line_up(saved, family):

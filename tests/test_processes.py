@@ -12,7 +12,7 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def test_two_processes_reach_the_weights_of_one(saved, tmp_path):
-    models = saved("t5"), saved("bert")
+    models = saved("t5"), saved("bert"), saved("llama")
     subprocess.run(
         [sys.executable, *TORCHRUN, in_processes.__file__, *models, tmp_path], check=True, timeout=400
     )

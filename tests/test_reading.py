@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from pprlib import read_examples
+from pprlib.data.examples import renamed
 
 PAIRS = [
     ("How do I order a café au lait?", "What’s the way to get one?"),
@@ -23,11 +24,17 @@ EXPECTED = [{"source": source, "references": [reference]} for source, reference 
 FRAME = pd.DataFrame(PAIRS, columns=["input", "output"])
 
 
+def examples_in(*args, **options):
+    """The rows, less the columns that repeat the source and references under their own names."""
+    found = read_examples(*args, **options)
+    return found.remove_columns(renamed(found)).to_list()
+
+
 @pytest.fixture
 def read(tmp_path):
     def examples(name, content, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_examples(tmp_path / name, **options).to_list()
+        return examples_in(tmp_path / name, **options)
 
     return examples
 
@@ -95,8 +102,8 @@ def test_rows_in_memory_and_on_the_hub(monkeypatch, tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: asked.append(name) or {"dev": dataset})
     for data in (FRAME, dataset, FRAME.to_dict("records"), tmp_path / "saved"):
-        assert read_examples(data).to_list() == EXPECTED
-    assert read_examples("someone/pairs#en", "validation").to_list() == EXPECTED
+        assert examples_in(data) == EXPECTED
+    assert examples_in("someone/pairs#en", "validation") == EXPECTED
     assert asked == [("someone/pairs", "en")]
 
 
@@ -113,7 +120,7 @@ def test_a_workbook(tmp_path):
     ]:
         sheet.append(row)
     book.save(file)
-    assert read_examples(file).to_list() == [*EXPECTED, {"source": "42", "references": ["0.5"]}]
+    assert examples_in(file) == [*EXPECTED, {"source": "42", "references": ["0.5"]}]
     book.copy_worksheet(sheet), book.save(file)
     with pytest.raises(ValueError, match="several sheets.*#March"):
         read_examples(file)
@@ -213,7 +220,7 @@ def test_folders(data_folder):
     (data_folder / "validation.jsonl").unlink()
     FRAME.to_csv(data_folder / "Dev.csv", index=False)
     assert read_examples(data_folder).num_rows == {"train": 16, "validation": 5, "test": 4}
-    assert read_examples(data_folder, split="validation").to_list() == EXPECTED
+    assert examples_in(data_folder, split="validation") == EXPECTED
     with pytest.raises(ValueError, match="train, validation, test"):
         read_examples(data_folder, split="extra")
     with pytest.raises(FileNotFoundError, match="no file or folder"):

@@ -8,7 +8,7 @@ import sacrebleu
 from pprlib import retrieve_pairs
 from pprlib.generation.blocking import dynamic_blocking
 from pprlib.generation.decoding import generate
-from pprlib.generation.generator import load_generator
+from pprlib.generation.loading import load_generator
 from pprlib.mbrpg.bm25 import Bm25
 from pprlib.mbrpg.retrieval import are_gold
 from pprlib.mbrpg.scores import overlap_scores, top_hits

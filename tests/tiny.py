@@ -2,9 +2,10 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 FAMILIES = ["t5", "gated_t5", "bart", "marian"]
+CHAT_FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
 WORDS = "a b c d e f g h i j k l m n o p q paraphrase : Why not ?".split()  # noqa: SIM905
 PAD, EOS, BOS = 0, 1, 2
 VOCABULARY = ["<pad>", "</s>", "<s>", "<unk>", *WORDS]
@@ -70,6 +71,37 @@ def tiny_model(family, seed=0, vocab_size=None, sharp=True, dropout=0.0):
     if family == "marian":
         model.generation_config.bad_words_ids = [[PAD]]
     return model
+
+
+TEMPLATE = (
+    "{% for m in messages %}<s> {{ {'system': 'p', 'user': 'q', 'assistant': 'o'}[m.role] }} : "
+    "{{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}<s> o : {% endif %}"
+)
+
+
+def chat_tokenizer(template=TEMPLATE):
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()  # adds no EOS
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def tiny_chat_model(family, seed=0, **changes):
+    torch.manual_seed(seed)
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 64,
+    }
+    if family == "gpt2":
+        sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    else:
+        sizes |= {"num_key_value_heads": 2, "intermediate_size": 48, "tie_word_embeddings": family == "llama"}
+    tokens = {"vocab_size": len(VOCABULARY), "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
+    config = AutoConfig.for_model(family, initializer_range=0.2, **sizes | tokens | changes)
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def uneven_batch(seed=0, lengths=(7, 2, 5, 3), device="cpu"):

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['NO_FLAG', 'GROUPS', 'PAPERS_SETTINGS', 'Facts', 'setting', 'papers', 'declared', 'check_settings', 'defaults_of',
-           'CommonSettings', 'WarmingSettings', 'ExploringSettings', 'PPRSettings', 'MRTSettings', 'BRIOSettings',
-           'MBRPGSettings', 'recipe_for']
+           'CommonSettings', 'WarmingSettings', 'ExploringSettings', 'PPRSettings', 'MRTSettings', 'GRPOSettings',
+           'BRIOSettings', 'MBRPGSettings', 'recipe_for']
 
 # %% ../../nbs/library/core/settings.ipynb #3d61b4be
 from collections.abc import Collection, Mapping
@@ -63,7 +63,7 @@ def defaults_of(settings: Any, recipe: str) -> dict[str, Any]:
     "The defaults of a dataclass that depend on the recipe."
     return {one.name: f.by_recipe[recipe == "paper"] for one, f in declared(settings) if f.by_recipe}
 
-# %% ../../nbs/library/core/settings.ipynb #8d2c8f84
+# %% ../../nbs/library/core/settings.ipynb #be14c627
 @dataclass
 class CommonSettings:
     prefix: str | None = setting("put before each source; by default the model's own, or the task's")
@@ -81,6 +81,9 @@ class CommonSettings:
     learning_rate: float = setting(
         "at the start; by default it suits the model", by_recipe=(5e-5, 5e-5), least=0
     )
+    system_prompt: str | None = setting("for a chat model, where a row has none of its own", kw_only=True)
+    lora: bool = setting("trains a LoRA adapter, and not the model's own weights", False, kw_only=True)
+    merge: bool = setting("saves a whole model with the adapter merged in", False, kw_only=True)
     lr_scheduler_type: str = setting("as in transformers", by_recipe=("linear", "linear"), flag=NO_FLAG)
 
 # %% ../../nbs/library/core/settings.ipynb #98bfb8a1
@@ -110,7 +113,7 @@ class ExploringSettings:
         choices=("beam", "sample"),
     )
 
-# %% ../../nbs/library/core/settings.ipynb #348cd7d2
+# %% ../../nbs/library/core/settings.ipynb #7214be03
 @dataclass
 class PPRSettings:
     pseudo_reference_weight: float = papers("weight of the best candidate's likelihood, in PPR", 1.0, least=0)
@@ -125,12 +128,21 @@ class PPRSettings:
     log_hinge: bool = papers("puts PPR's hinge on log-probabilities, with its margin in nats", False)
     gap_weighted: bool = papers("weighs each of PPR's pairs by its gap in value", False)
 
-
+# %% ../../nbs/library/core/settings.ipynb #b37d912d
 @dataclass
 class MRTSettings:
     reference_weight: float = setting("", by_recipe=(0.0, 0.0), least=0)
     kl_weight: float = setting("", kw_only=True, by_recipe=(1e-3, 0.0), least=0)
     sharpness: float = papers("the power that MRT raises a candidate's probability to", 0.005, least=1e-9)
+
+
+@dataclass
+class GRPOSettings:
+    mle_warmup_steps: float = setting("", by_recipe=(0, 0), least=0)
+    num_beams: int = setting("", by_recipe=(8, 8), least=2)
+    reference_weight: float = setting("", by_recipe=(0.0, 0.0), least=0)
+    kl_weight: float = setting("", kw_only=True, by_recipe=(0.0, 0.0), least=0)
+    explore: str = setting("", kw_only=True, by_recipe=("sample", "sample"), choices=("beam", "sample"))
 
 
 @dataclass
@@ -160,7 +172,7 @@ class MBRPGSettings:
         "by default 3e-5, or 3e-3 with credit for each pair", least=0
     )
 
-# %% ../../nbs/library/core/settings.ipynb #23f3e8c1
+# %% ../../nbs/library/core/settings.ipynb #6aa00d3e
 GROUPS = (
     CommonSettings,
     WarmingSettings,
@@ -168,6 +180,7 @@ GROUPS = (
     PPRSettings,
     MRTSettings,
     BRIOSettings,
+    GRPOSettings,
     MBRPGSettings,
 )
 PAPERS_SETTINGS = {one.name for group in GROUPS for one, facts in declared(group) if facts.of_a_paper}

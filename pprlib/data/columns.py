@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['SOURCES', 'REFERENCES', 'LABELS', 'plain', 'Naming', 'roles', 'examples_from']
 
-# %% ../../nbs/library/data/columns.ipynb #10046c79
+# %% ../../nbs/library/data/columns.ipynb #40b6e6e7
 import ast
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.checks import notice
 from .examples import as_example
+from ..metrics.utility import is_chat
 
 SOURCES = re.compile(
     "(source|src|input|original)(text|sentence)?s?|(sentence|text|question)[s1a]?|prompts?|anchor|query|"
@@ -26,6 +27,8 @@ REFERENCES = re.compile(
     "completion|positive|translation|summary|answer|response"
 )
 LABELS = re.compile("label|(is)?duplicate|isparaphrase|quality")
+_CHATS = ("prompt", "messages", "conversation", "conversations", "chat")
+_OURS = ("source", "references", "messages")
 
 
 def plain(name: Any) -> str:
@@ -86,7 +89,7 @@ def roles(names: Sequence[str], naming: Naming, where: str) -> tuple[str, list[s
         )
     return sources[0], references, labels if references or naming.label else []
 
-# %% ../../nbs/library/data/columns.ipynb #cda379cf
+# %% ../../nbs/library/data/columns.ipynb #97662eec
 def _as_list(value: Any) -> Any:
     if isinstance(value, str) and re.match(r"""\[\s*(["']|\]$)""", value):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
@@ -109,15 +112,33 @@ def _kept(value: Any, label: str, where: str) -> bool | None:
         )
     return truth
 
-# %% ../../nbs/library/data/columns.ipynb #ca08a7cf
+
+def _example(source: Any, cells: Sequence[Any], extra: dict[str, Any], where: str) -> dict[str, Any]:
+    cells = [cell[-1].get("content") if is_chat(cell) else cell for cell in cells]
+    cells = [str(cell) if type(cell) in (int, float) else cell for cell in cells]
+    example = {
+        "source": source,
+        "references": [one for cell in cells for one in _as_list(cell) if one is not None],
+    }
+    if isinstance(words := extra.get("constraints"), str):
+        extra["constraints"] = _as_list(words) if words.startswith("[") else re.split("[,;|]", words)
+    return as_example(example | extra, where)
+
+# %% ../../nbs/library/data/columns.ipynb #84c79b9a
 def examples_from(
-    records: Iterable[tuple[str, dict[str, Any]]], naming: Naming, where: str
+    records: Iterable[tuple[str, dict[str, Any]]], naming: Naming, where: str, kept_too: list[str]
 ) -> Iterator[dict[str, Any]]:
-    "Checked examples from rows with any column names. Each row comes with its place, such as `line 7`."
+    """Checked examples from rows with any column names. Each row comes with its place, such as `line 7`.
+
+    The columns that give the source and references stay as well, and their names are added to `kept_too`.
+    """
     rows, dropped, unpaired = list(records), Counter[str](), 0
     if not rows:
         return
     names = list(dict.fromkeys(name for _, row in rows for name in row))
+    chats = [name for name in names if plain(name) in _CHATS and is_chat(rows[0][1].get(name))]
+    if chats and not naming.source and not {"source", "references"} <= set(names):
+        naming = replace(naming, source=min(chats, key=lambda name: _CHATS.index(plain(name))))
     source, references, labels = roles(names, naming, where)
     if labels and not naming.label and all(_truth(row.get(labels[0])) is None for _, row in rows):
         labels = []
@@ -126,6 +147,8 @@ def examples_from(
         for name in names
         if name not in (source, *references, *labels)
     }
+    also = [name for name in (source, *references) if name not in (*_OURS, *others.values())]
+    kept_too.extend(also)
     for place, row in rows:
         text = row.get(source)
         if text is None or (isinstance(text, str) and not text.strip()):
@@ -133,15 +156,10 @@ def examples_from(
         elif labels and not (kept := _kept(row.get(labels[0]), labels[0], f"{where}, {place}")):
             dropped["with no label" if kept is None else "labelled as no paraphrase"] += 1
         else:
-            texts = [one for name in references for one in _as_list(row.get(name)) if one is not None]
-            example = {"source": text, "references": texts} | {
-                new: row.get(old) for old, new in others.items()
+            extra = {new: row.get(old) for old, new in others.items()} | {
+                name: row.get(name) for name in also
             }
-            if isinstance(words := example.get("constraints"), str):
-                example["constraints"] = (
-                    _as_list(words) if words.startswith("[") else re.split("[,;|]", words)
-                )
-            example = as_example(example, f"{where}, {place}")
+            example = _example(text, [row.get(name) for name in references], extra, f"{where}, {place}")
             unpaired += bool(references) and not example["references"]
             yield example
     if dropped:

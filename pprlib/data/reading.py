@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ENDINGS', 'read_examples']
 
-# %% ../../nbs/library/data/reading.ipynb #d746af18
+# %% ../../nbs/library/data/reading.ipynb #b11c1a1a
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import datasets
 import pyarrow.parquet
 from datasets import Dataset, DatasetDict
+from datasets.info import SupervisedKeysData
 
 from ..core.checks import check_choice
 from .columns import Naming, examples_from
@@ -89,7 +90,17 @@ def _locate(name: str) -> tuple[Any, str | None]:
             ) from None
     raise FileNotFoundError(f"There is no file or folder {name!r} (seen from {Path.cwd()}).")
 
-# %% ../../nbs/library/data/reading.ipynb #dbe673bc
+# %% ../../nbs/library/data/reading.ipynb #1d69fcb0
+def _with_own_names(rows: list[dict[str, Any]], kept_too: list[str], where: str) -> Dataset:
+    for name in kept_too:
+        if len(kinds := {type(row[name]) for row in rows} - {type(None)}) > 1 and kinds != {int, float}:
+            for row in rows:
+                row[name] = row["references"]
+    found = to_dataset(rows, where)
+    found.info.supervised_keys = SupervisedKeysData("source", "\n".join(kept_too))
+    return found
+
+# %% ../../nbs/library/data/reading.ipynb #933e2af2
 def read_examples(
     data: Any,
     split: str | None = None,
@@ -114,7 +125,8 @@ def read_examples(
             _in_file(one, part, naming, encoding) if isinstance(one, Path) else _in_memory(one, naming, where)
         )
         where = str(one) if isinstance(one, Path) else where
-        return to_dataset(list(examples_from(records, naming, where)), where)
+        kept_too: list[str] = []
+        return _with_own_names(list(examples_from(records, naming, where, kept_too)), kept_too, where)
 
     if not isinstance(found, Mapping):
         if split is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['by_beam_size', 'beam_gaps', 'token_mrr']
 
-# %% ../../nbs/library/generation/analyses.ipynb #e2f88582
+# %% ../../nbs/library/generation/analyses.ipynb #0e6bd7d6
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -14,10 +14,9 @@ from typing import Any
 import torch
 
 from ..core.pretrained import evaluating
-from .conventions import conventions
-from .decoding import batches
+from .decoding import in_batches
 from .generator import Generator
-from ..losses.edges import Tokens
+from ..losses.edges import Tokens, look_up, nodes_of, path
 from ..metrics.utility import Row
 
 # %% ../../nbs/library/generation/analyses.ipynb #e11469fe
@@ -31,18 +30,20 @@ def beam_gaps(scores: Mapping[str, float]) -> dict[str, float]:
     changes = [0.0, *(wide - narrow for narrow, wide in combinations(by_beam_size(scores).values(), 2))]
     return {"monotonicity_gap": abs(min(changes)), "resilience_gap": max(changes)}
 
-# %% ../../nbs/library/generation/analyses.ipynb #bd1b98b1
+# %% ../../nbs/library/generation/analyses.ipynb #4cd5a1af
 def token_mrr(generator: Generator, rows: Sequence[Row], winners: Sequence[Tokens]) -> dict[str, Any]:
     "The mean reciprocal rank at each step, and the number of `winners` that it rests on."
     ((length, count),) = Counter(map(len, winners)).most_common(1)
-    chosen = [index for index, tokens in enumerate(winners) if len(tokens) == length]
-    start, ranks = conventions(generator.model).start, []
+    chosen = [
+        {**row, "winner": tokens} for row, tokens in zip(rows, winners, strict=True) if len(tokens) == length
+    ]
+
+    def ranks(some: list[Row]) -> list[list[int]]:
+        edges = [edge for source, row in enumerate(some) for edge in path(source, row["winner"])]
+        nodes = nodes_of(edges)
+        table = generator.distributions(generator.encode(some), [[row["winner"]] for row in some], nodes)
+        return (1 + (table > look_up(table, nodes, edges)[:, None]).sum(1)).view(len(some), -1).tolist()
+
     with evaluating(generator.model):
-        for places in batches([rows[index] for index in chosen], 16):
-            batch = generator.encode([rows[chosen[place]] for place in places])
-            tokens = batch.input_ids.new_tensor([(start, *winners[chosen[place]]) for place in places])
-            logits = generator.model(
-                batch.input_ids, batch.attention_mask, decoder_input_ids=tokens[:, :-1]
-            ).logits
-            ranks.append(1 + (logits > logits.gather(2, tokens[:, 1:, None])).sum(2))
-    return {"sequences": count, "by_step": (1 / torch.cat(ranks)).mean(0).tolist()}
+        found = torch.tensor(in_batches(ranks, chosen, 8))
+    return {"sequences": count, "by_step": (1 / found).mean(0).tolist()}

@@ -28,7 +28,7 @@ def in_batches(work: Callable[[list[Row]], Sequence[Result]], rows: Sequence[Row
         found.update(zip(indices, work([rows[index] for index in indices]), strict=True))
     return [found[index] for index in range(len(rows))]
 
-# %% ../../nbs/library/generation/decoding.ipynb #824dc839
+# %% ../../nbs/library/generation/decoding.ipynb #0f4912d3
 def generate(
     generator: Generator, rows: Sequence[Row], count: int = 1, sample: bool = False
 ) -> list[list[Output]]:
@@ -38,4 +38,4 @@ def generate(
         found = generator.candidates(generator.encode(some), count, sample)
         return [list(map(generator.text, own)) for own in found]
 
-    return in_batches(work, rows, max(1, min(128, 256 // count)))
+    return in_batches(work, rows, max(1, min(generator.rows_at_once, 2 * generator.rows_at_once // count)))

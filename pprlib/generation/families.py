@@ -6,8 +6,9 @@
 __all__ = ['Attend', 'FAMILIES', 'Attention', 'blocking', 'Decoder', 'T5Decoder', 'BartDecoder', 'MarianDecoder', 'decoder_of',
            'Memory', 'RealTokensOnly', 'encode']
 
-# %% ../../nbs/fast/03_families.ipynb #e7a18cbe
+# %% ../../nbs/fast/03_families.ipynb #cadf30f8
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from ..core.kernels import replays
 
 # %% ../../nbs/fast/03_families.ipynb #4373ced7
 @dataclass(frozen=True)
@@ -172,10 +175,10 @@ class RealTokensOnly(TorchFunctionMode):
             y.new_zeros(self.shape.numel(), y.shape[1]).index_copy_(0, self.real, y).unflatten(0, self.shape)
         )
 
-# %% ../../nbs/fast/03_families.ipynb #24d1e670
+# %% ../../nbs/fast/03_families.ipynb #7af82a36
 def encode(model: Any, decoder: Decoder, input_ids: Tensor, attention_mask: Tensor) -> Memory:
     "Run the encoder, and project its output for every decoder layer."
-    with RealTokensOnly(attention_mask):
+    with nullcontext() if replays(model) else RealTokensOnly(attention_mask):
         encoded = model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)[0]
         keys = [a.k(encoded) for a in decoder.cross_attention]
         values = [a.v(encoded) for a in decoder.cross_attention]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['decode', 'beam_search', 'sample', 'node_log_probs', 'edge_log_probs']
 
-# %% ../../nbs/fast/01_plain.ipynb #619f3ca6
+# %% ../../nbs/fast/01_plain.ipynb #fa11d554
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,18 +15,24 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from ..core.pretrained import evaluating
-from .conventions import Limits, conventions, limits_of, neutral_config, trim
+from .conventions import Limits, conventions, limits_of, neutral_config, prompts_of, trim
 from ..losses.edges import Edge, Node, Tokens, look_up, nodes_of
 
-# %% ../../nbs/fast/01_plain.ipynb #6e517d4f
+# %% ../../nbs/fast/01_plain.ipynb #76e2dbb4
 class _AtLimit(StoppingCriteria):
     def __init__(self, limits: Tensor):
-        self.limits = limits
+        self.limits = limits  # on the whole length, with what precedes the output
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        return (input_ids.shape[1] > self.limits).repeat_interleave(len(input_ids) // len(self.limits))
+        return (input_ids.shape[1] >= self.limits).repeat_interleave(len(input_ids) // len(self.limits))
 
 
+def _padded(rows: Sequence[Tokens], pad: int, device: torch.device, side: str) -> tuple[Tensor, Tensor]:
+    tensors = [torch.tensor(row, device=device) for row in rows]
+    ones = [torch.ones_like(one) for one in tensors]
+    return pad_sequence(tensors, True, pad, side), pad_sequence(ones, True, 0, side)
+
+# %% ../../nbs/fast/01_plain.ipynb #25b96f00
 def decode(
     model: Any,
     input_ids: Tensor,
@@ -41,10 +47,15 @@ def decode(
         conventions(model).ends,
         model.generation_config,
     )
+    before = 1
+    if not model.config.is_encoder_decoder:
+        prompts = prompts_of(input_ids, attention_mask)
+        input_ids, attention_mask = _padded(prompts, conventions(model).pad, input_ids.device, "left")
+        before = input_ids.shape[1]
     model.generation_config = neutral_config(model, max_new_tokens=int(limits.max()), **options)
     try:
         with evaluating(model):
-            stop = StoppingCriteriaList([_AtLimit(limits)])
+            stop = StoppingCriteriaList([_AtLimit(before + limits)])
             output = model.generate(
                 input_ids,
                 attention_mask=attention_mask,
@@ -53,7 +64,7 @@ def decode(
             )
     finally:
         model.generation_config = shipped
-    found = output[:, 1:].unflatten(0, (len(input_ids), -1)).tolist()  # less the start token
+    found = output[:, before:].unflatten(0, (len(input_ids), -1)).tolist()
     return [
         [trim(t, ends, limit) for t in beams] for beams, limit in zip(found, limits.tolist(), strict=True)
     ]
@@ -85,7 +96,27 @@ def sample(
     options: dict[str, Any] = {"do_sample": True, "top_k": 0, "num_return_sequences": draws}
     return decode(model, input_ids, attention_mask, max_new_tokens, **options)
 
-# %% ../../nbs/fast/01_plain.ipynb #e013b77c
+# %% ../../nbs/fast/01_plain.ipynb #f03dc6a9
+def _forced(model: Any, input_ids: Tensor, mask: Tensor, rows: Sequence[Node]) -> tuple[Tensor, list[int]]:
+    "The logits along each row, (rows, length, vocabulary), and the place of each row's first choice."
+    facts, device = conventions(model), input_ids.device
+    if not model.config.is_encoder_decoder:
+        prompts = prompts_of(input_ids, mask)
+        whole, real = _padded(
+            [prompts[source] + tokens for source, tokens in rows], facts.pad, device, "right"
+        )
+        firsts = [len(prompts[source]) - 1 for source, _ in rows]
+        return model(input_ids=whole, attention_mask=real, use_cache=False).logits, firsts
+    owner = torch.tensor([source for source, _ in rows], device=device)
+    padded, _ = _padded([(facts.start, *tokens) for _, tokens in rows], facts.pad, device, "right")
+    encoded = model.get_encoder()(input_ids=input_ids, attention_mask=mask)
+    repeated = type(encoded)(last_hidden_state=encoded[0][owner])
+    output = model(
+        encoder_outputs=repeated, attention_mask=mask[owner], decoder_input_ids=padded, use_cache=False
+    )
+    return output.logits, [0] * len(rows)
+
+# %% ../../nbs/fast/01_plain.ipynb #b13f9fcd
 def node_log_probs(
     model: Any,
     input_ids: Tensor,
@@ -102,20 +133,9 @@ def node_log_probs(
         if node not in row_of:  # a node off the sequences gets its own row
             row_of[node] = len(rows)
             rows.append(node)
-
-    facts, device = conventions(model), input_ids.device
-    owner = torch.tensor([source for source, _ in rows], device=device)
-    padded = pad_sequence([torch.tensor((facts.start, *tokens)) for _, tokens in rows], True, facts.pad)
-    encoded = model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)
-    logits = model(
-        encoder_outputs=type(encoded)(last_hidden_state=encoded[0][owner]),
-        attention_mask=attention_mask[owner],
-        decoder_input_ids=padded.to(device),
-        use_cache=False,
-    ).logits  # (rows, length, vocabulary)
-    return (
-        logits[[row_of[node] for node in nodes], [len(prefix) for _, prefix in nodes]].float().log_softmax(-1)
-    )
+    logits, firsts = _forced(model, input_ids, attention_mask, rows)
+    places = [firsts[row_of[node]] + len(node[1]) for node in nodes]
+    return logits[[row_of[node] for node in nodes], places].float().log_softmax(-1)
 
 # %% ../../nbs/fast/01_plain.ipynb #a12a44cf
 def edge_log_probs(

@@ -15,13 +15,13 @@ from torch import Tensor
 from .conventions import Limits, conventions, limits_of
 from .families import blocking, decoder_of, encode
 
-# %% ../../nbs/fast/05_stepping.ipynb #d49b3fe3
+# %% ../../nbs/fast/05_stepping.ipynb #ab833e97
 class GrowingTree:
     "The decoder's state while beams grow. It starts with one beam for each source."
 
     def __init__(self, model: Any, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: Limits):
         self.decoder, self.limits = decoder_of(model), limits_of(max_new_tokens, input_ids)
-        self.longest, self.depth = int(self.limits.max()), 0
+        self.longest, self.depth, self.logits = int(self.limits.max()), 0, self.decoder.logits
         self.memory = encode(model, self.decoder, input_ids, attention_mask)
         self.by_distance = self.decoder.distance_bias(self.longest)
         self.sources = torch.arange(len(input_ids), device=input_ids.device)  # those still being decoded
@@ -30,8 +30,8 @@ class GrowingTree:
         self.depths = input_ids[:, :0]  # (sources, nodes)
         self.sees = self.depths[:, None].bool()  # (sources, beams, nodes)
 
-    def step(self, tokens: Tensor) -> Tensor:
-        "Feed each beam its latest token. (sources, beams) -> states (sources, beams, width)."
+    def step(self, tokens: Tensor, live: Tensor | None = None) -> Tensor:
+        "Feed each beam its latest token, `live` or not. (sources, beams) -> states (sources, beams, width)."
         depths = torch.full_like(tokens, self.depth)
         itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device).expand(
             len(tokens), -1, -1
@@ -71,8 +71,8 @@ class GrowingTree:
         a, memory = self.decoder.cross_attention[layer], self.memory
         return a.out(a.mix(a.q(x), memory.keys[layer], memory.values[layer], memory.bias))
 
-# %% ../../nbs/fast/05_stepping.ipynb #f3a80d81
-def begin(tree: GrowingTree, model: Any) -> Tensor:
+# %% ../../nbs/fast/05_stepping.ipynb #101b971a
+def begin(tree: Any, model: Any) -> Tensor:
     "Each source's single beam so far, start token included, with its last token still to be fed."
     facts = conventions(model)
     tokens = tree.sources.new_full((len(tree.sources), 1, 1), facts.start)  # (sources, beams, length)

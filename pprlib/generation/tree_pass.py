@@ -92,12 +92,12 @@ def sparse_lookups(model: Any) -> Iterator[None]:
         for module in tied:
             module.sparse = False
 
-# %% ../../nbs/fast/04_tree_pass.ipynb #b5bc322e
+# %% ../../nbs/fast/04_tree_pass.ipynb #d304fe40
 def node_log_probs(model: Any, input_ids: Tensor, attention_mask: Tensor, nodes: Sequence[Node]) -> Tensor:
     "The distribution of the next token at each node, from one pass: (nodes, vocabulary)."
     decoder, device = decoder_of(model), input_ids.device
     forest = forest_of(nodes, len(input_ids), conventions(model).start, device)
-    with fastest_kernel(device), sparse_lookups(model):
+    with fastest_kernel(device, model), sparse_lookups(model):
         states = node_states(decoder, encode(model, decoder, input_ids, attention_mask), forest)
         logits = decoder.logits(states[[forest.index[node] for node in nodes]])
     return logits.float().log_softmax(-1)

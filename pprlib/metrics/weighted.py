@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Weighted', 'combined', 'parts_of', 'corpus_figure']
 
-# %% ../../nbs/library/metrics/weighted.ipynb #63e4f676
+# %% ../../nbs/library/metrics/weighted.ipynb #21a578e4
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 from ..core.checks import check_aligned
-from .utility import Row, Utility, call, columns_of, name_of, rows_of, score
+from .utility import Row, Unscored, Utility, call, columns_of, name_of, rows_of, score
 
-# %% ../../nbs/library/metrics/weighted.ipynb #ea9ae2cb
+# %% ../../nbs/library/metrics/weighted.ipynb #dae1ba0f
 class Weighted:
     "The sum of `parts`, each times its weight. By default every weight is 1."
 
@@ -34,17 +34,26 @@ class Weighted:
         check_aligned(sources, candidates)
         rows = rows_of(sources, columns)
         return [
-            sum(weight * value for weight, value in zip(self._weights, values, strict=True))
+            Unscored()
+            if all(isinstance(value, Unscored) for value in values)
+            else sum(weight * value for weight, value in zip(self._weights, values, strict=True))
             for values in zip(*(score(part, rows, candidates) for part in self.parts), strict=True)
         ]
 
-# %% ../../nbs/library/metrics/weighted.ipynb #00c70ee9
-def combined(utility: Utility | Sequence[Utility], weights: Sequence[float] | None = None) -> Utility:
-    "One utility, from one or from a list."
+# %% ../../nbs/library/metrics/weighted.ipynb #cc39bf67
+def _as_utility(given: Any) -> Utility:
+    if isinstance(given, str) or hasattr(given, "save_pretrained"):
+        from pprlib.metrics.reward_model import PreferenceModel  # here, so that a sum needs no torch
+
+        return PreferenceModel(given)
+    return given
+
+
+def combined(utility: Any, weights: Sequence[float] | None = None) -> Utility:
+    "One utility, from one or from a list. As in TRL, a reward model or its name may stand for one."
     if isinstance(utility, list | tuple):
-        return Weighted(utility, weights)
-    one = cast(Utility, utility)
-    return one if weights is None else Weighted([one], weights)
+        return Weighted(list(map(_as_utility, utility)), weights)
+    return _as_utility(utility) if weights is None else Weighted([_as_utility(utility)], weights)
 
 # %% ../../nbs/library/metrics/weighted.ipynb #96bd1c1e
 def parts_of(utility: Utility) -> dict[str, Utility]:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['find_data', 'some_of', 'splits_for', 'PseudoPairs', 'pseudo_pairs', 'prefix_for', 'rows_for', 'fingerprint']
 
-# %% ../../nbs/library/runs/data.ipynb #f541eedf
+# %% ../../nbs/library/runs/data.ipynb #09925f10
 import hashlib
 import json
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -17,10 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from datasets import DatasetDict
-from transformers import AutoConfig
 
 from ..core.checks import notice
-from ..core.pretrained import load
 from ..core.processes import on_main
 from ..data.benchmarks import BENCHMARKS, load_benchmark
 from ..data.constraints import MAX_TOKENS, suits, with_constraints
@@ -30,6 +28,7 @@ from ..data.sample import sample_examples
 from ..data.tasks import TASKS, load_task
 from ..data.weak_benchmarks import SIZES, load_weak_benchmark
 from ..generation.generator import Generator
+from ..generation.loading import config_of
 from ..mbrpg.retrieval import are_gold, key_of, pool_of, retrieve_pairs
 from ..mbrpg.trainer import one_reference_each
 from ..metrics.utility import Row
@@ -129,10 +128,10 @@ def pseudo_pairs(settings: Settings, rows: Sequence[Row], splits: dict[str, Any]
     pairs = on_main(lambda: retrieve_pairs(pool, k, search_server=settings.search_server).to_list())
     return PseudoPairs(pairs, pool, are_gold(pairs, rows))
 
-# %% ../../nbs/library/runs/data.ipynb #73695a12
+# %% ../../nbs/library/runs/data.ipynb #9a41b6e1
 def prefix_for(settings: Settings) -> str:
     "The user's prefix, or the model's own, or for a T5 the task's."
-    config = load(AutoConfig, str(settings.model))
+    config = config_of(str(settings.model))
     own = getattr(config, "prefix", None) if settings.prefix is None else settings.prefix
     if own is not None or "t5" not in config.model_type:
         return own or ""
@@ -161,10 +160,12 @@ def rows_for(settings: Settings, split: Any, size: int | None, generator: Genera
     )
     return with_constraints(generator, rows)
 
-# %% ../../nbs/library/runs/data.ipynb #67f9a538
-def fingerprint(rows: Sequence[Row]) -> dict[str, Any]:
-    "The number of rows, and the SHA-256 of their contents."
+# %% ../../nbs/library/runs/data.ipynb #7c30a1fb
+def fingerprint(rows: Sequence[Row], skip: Collection[str] = ()) -> dict[str, Any]:
+    "The number of rows, and the SHA-256 of their contents but for the columns in `skip`."
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(json.dumps(row, sort_keys=True, default=str).encode())
+        digest.update(
+            json.dumps({k: v for k, v in row.items() if k not in skip}, sort_keys=True, default=str).encode()
+        )
     return {"rows": len(rows), "sha256": digest.hexdigest()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLOURS', 'learning_curve', 'beam_curve', 'mrr_curve']
 
-# %% ../../nbs/library/runs/plots.ipynb #4eca09af
+# %% ../../nbs/library/runs/plots.ipynb #35e434fb
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from ..generation.analyses import by_beam_size
 from ..mbrpg.pictures import COLOUR
 
-COLOURS = {"mle": "#6b7280", "mrt": "#009e73", "brio": "#e69f00", "ppr": "#0072b2"}
+COLOURS = {"mle": "#6b7280", "mrt": "#009e73", "brio": "#e69f00", "ppr": "#0072b2", "grpo": "#7e57c2"}
 COLOURS |= {"ws": "#8c6d31", "ltsl": "#56b4e9", "mbrpg": COLOUR, "mbrpg+ppr": "#d55e00"}
 
 # %% ../../nbs/library/runs/plots.ipynb #501a4a7e

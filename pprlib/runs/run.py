@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shareable', 'shareable_utility', 'recorded', 'Materials', 'Run', 'train']
 
-# %% ../../nbs/library/runs/run.ipynb #3076983d
+# %% ../../nbs/library/runs/run.ipynb #68047870
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -20,10 +20,12 @@ from transformers import PrinterCallback
 from ..core.pretrained import best_device
 from ..core.processes import join_processes, leave_processes, on_main, process_count, process_index
 from ..core.terminal import notices_shown, say
+from ..data.examples import renamed
 from ..generation.decoding import generate
-from ..generation.generator import load_generator
+from ..generation.loading import load_generator
 from ..metrics.audit import audited
 from ..metrics.judge import Judge
+from ..metrics.trl import scoring
 from ..metrics.utility import Utility, check_needs, score
 from ..metrics.weighted import Weighted, corpus_figure
 from .data import fingerprint, prefix_for, pseudo_pairs, rows_for, splits_for
@@ -68,7 +70,7 @@ def recorded(settings: Settings) -> dict[str, Any]:
         for name, value in values.items()
     }
 
-# %% ../../nbs/library/runs/run.ipynb #33b5d2f1
+# %% ../../nbs/library/runs/run.ipynb #abda4b7d
 class Materials:
     "A run's model, metrics and rows."
 
@@ -77,7 +79,11 @@ class Materials:
 
     def _load(self, settings: Settings, splits: dict[str, Any]) -> None:
         self.generator = load_generator(
-            settings.model, None, prefix_for(settings), settings.max_new_tokens, settings.fast
+            settings.model,
+            prefix=prefix_for(settings),
+            max_new_tokens=settings.max_new_tokens,
+            fast=settings.fast,
+            system_prompt=settings.system_prompt,
         )
         self.generator.model.to(best_device())
         self.settings = settings = replace(settings, prefix=self.generator.prefix)
@@ -91,11 +97,15 @@ class Materials:
             name: rows_for(settings, split, getattr(settings, f"{name}_size"), self.generator)
             for name, split in splits.items()
         }
+        for name, rows in self.data.items():
+            self.generator.check(rows, f"The {name} split")
         for metric in self.metrics.values():
             check_needs(metric, self.data["test"], f"the {settings.evaluate_on} split")
             score(metric, self.data["test"][:1], [self.data["test"][0]["source"]])
         shared = recorded(settings)
-        data = {"name": shared["dataset"]} | {name: fingerprint(rows) for name, rows in self.data.items()}
+        data = {"name": shared["dataset"]} | {
+            name: fingerprint(rows, renamed(splits[name])) for name, rows in self.data.items()
+        }
         self.results = {"settings": shared, "data": data, "processes": process_count()} | self.results
 
     def corpus_figures(self, outputs: Sequence[str]) -> dict[str, float]:
@@ -106,7 +116,7 @@ class Materials:
             parts |= zip(names, metric.parts if isinstance(metric, Weighted) else [metric], strict=True)
         return {name: corpus_figure(part, self.data["test"], outputs) for name, part in parts.items()}
 
-# %% ../../nbs/library/runs/run.ipynb #9fd61914
+# %% ../../nbs/library/runs/run.ipynb #fe14b33b
 class Run(Materials):
     "One model on its way through the stages. Without `training`, it is only there to be evaluated."
 
@@ -150,7 +160,7 @@ class Run(Materials):
         elif self.pairs is not None:
             rows, validation = [{"source": text} for text in self.pairs.pool], validation[:64]
         trainer = trainer_class(phase.method)(
-            self.generator.model,
+            self.generator.adapter or self.generator.model,
             config_for(phase, self.folder / "checkpoints" / phase.label),
             train_dataset=rows,
             eval_dataset=validation,
@@ -159,6 +169,7 @@ class Run(Materials):
             callbacks=[Progress(phase.label), Stopwatch()],
         )
         trainer.remove_callback(PrinterCallback)
+        self.generator = replace(self.generator, adapter=trainer._generator.adapter)  # for the next phase
         return trainer
 
     @contextmanager
@@ -166,7 +177,7 @@ class Run(Materials):
         "Time a stage and show its notices. If it fails, free the folder for the next try."
         start = time.perf_counter()
         try:
-            with notices_shown():
+            with notices_shown(), scoring(lambda texts: self.generator.targets(texts)):
                 yield
         except BaseException:
             if self.claim is not None:

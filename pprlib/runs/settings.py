@@ -22,17 +22,19 @@ from .presets import BUDGETS, preset_for
 WEAK_METHODS = ("ws", "ltsl", "mbrpg", "mbrpg+ppr")
 PARAPHRASING = ("paraphrase", "bert_ibleu", "bip", "parascore")
 
-# %% ../../nbs/library/runs/run_settings.ipynb #e69204e0
+# %% ../../nbs/library/runs/run_settings.ipynb #43a3ceea
 @dataclass(frozen=True)
 class WhatToTrain:
     method: str = setting(
-        "such as ppr, mle or brio; mbrpg for noisy pairs; file.py:terms for your own loss",
+        "such as ppr, grpo or mle; mbrpg for noisy pairs; file.py:terms for your own loss",
         "ppr",
     )
     dataset: str = setting(
         "a file, a folder of splits, a Hub name, sample, or a name such as asset", "sample"
     )
-    model: str | None = setting("any encoder-decoder, by name or folder; by default google-t5/t5-small")
+    model: str | None = setting(
+        "an encoder-decoder or a chat model, by name or folder; by default google-t5/t5-small"
+    )
     utility: str | None = setting("the metric, such as sari, bleu+0.5*coverage or file.py:function")
     preset: str = setting("quick, cpu or paper", "quick")
     seed: int = setting("seeds the order of the data, dropout and sampling", 0, least=0)

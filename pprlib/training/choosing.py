@@ -6,9 +6,10 @@
 __all__ = ['NOTHING_GAINED', 'checked_rows', 'keeping_the_best', 'validate', 'audit_of_references', 'describe_validation',
            'ChoosingTrainer']
 
-# %% ../../nbs/library/training/choosing.ipynb #28d30c5a
+# %% ../../nbs/library/training/choosing.ipynb #8320b136
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -19,23 +20,29 @@ from ..core.checks import notice
 from ..core.processes import shared
 from ..core.terminal import say
 from ..data.examples import as_example
+from ..data.reading import read_examples
 from ..generation.decoding import generate
 from ..generation.generator import Generator
 from ..metrics.audit import audit, audited
 from ..metrics.soundness import gaming_warning, spoilt
+from ..metrics.trl import Logged, scoring
 from ..metrics.utility import Row, Utility, check_needs, score
 from ..metrics.weighted import corpus_figure, parts_of
 from .checkpoints import SealingTrainer
+from .parts import mean_figures
 from .references import reference_loss
 
-# %% ../../nbs/library/training/choosing.ipynb #98dbed32
+# %% ../../nbs/library/training/choosing.ipynb #bee6c492
 def checked_rows(data: Any, name: str, utility: Utility | None) -> list[Row]:
     "The rows of a `Dataset` or a list, as examples that `utility` can score."
     if isinstance(data, dict):
         raise TypeError(f"{name} holds several splits ({', '.join(data)}). Pass one, such as data['train'].")
     if data is None or not len(data):
         raise ValueError(f"{name} holds no examples.")
-    given = data.to_list() if hasattr(data, "to_list") else data
+    given = data.to_list() if hasattr(data, "to_list") else list(data)
+    if isinstance(given[0], Mapping) and "source" not in given[0]:  # as TRL lays them out
+        for column in [column for column in ("prompt", "messages") if column in given[0]][:1]:
+            given = read_examples(given, source_column=column, label_column="none").to_list()
     rows: list[Row] = [as_example(row, f"{name}, row {index}") for index, row in enumerate(given)]
     if utility is not None:
         check_needs(utility, rows, name)
@@ -105,7 +112,7 @@ def describe_validation(
         lines += [f"     {shorten(row['source'], 200)!r}", f"  -> {shorten(output, 200)!r}"]
     return "\n".join(lines)
 
-# %% ../../nbs/library/training/choosing.ipynb #3e25bfc2
+# %% ../../nbs/library/training/choosing.ipynb #3d0770ec
 NOTHING_GAINED = (
     "Try more steps or minutes, and a lower learning rate. Check on a few outputs that the utility ranks "
     "them as you would. If most groups tie, use a metric that gives partial credit."
@@ -124,6 +131,9 @@ class ChoosingTrainer(SealingTrainer):
         "Figures from training, to show with a validation."
         return {}
 
+    def _scoring(self, logged: Logged | None = None) -> AbstractContextManager[None]:
+        return scoring(self._generator.targets, self.state, logged)
+
     def _validations(self) -> list[dict[str, float]]:
         entries = (entry for entry in self.state.log_history if "eval_utility" in entry)
         return [{name.removeprefix("eval_"): value for name, value in entry.items()} for entry in entries]
@@ -134,10 +144,14 @@ class ChoosingTrainer(SealingTrainer):
         "Validate on `eval_dataset`, and log the result."
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         rows = checked_rows(data, "eval_dataset", self.utility)
-        found, outputs = validate(self._generator, self.utility, rows)
+        with self._scoring(logged := Logged()):
+            found, outputs = validate(self._generator, self.utility, rows)
+        own = mean_figures(logged.metrics)
+        found = own | found
         if self.is_in_train and found:
             found |= self._since_last_validation()
             say(describe_validation(self.state.global_step, found, rows, outputs))
+            logged.show_extras(own)
             if outputs and not self._warned and (earlier := self._validations()):
                 if warning := gaming_warning(earlier[0], found, audit_of_references(rows), len(rows)):
                     notice(warning)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['ANCHOR', 'notice_ties', 'WarmingTrainer', 'checked_terms', 'AnchoredTrainer', 'ExploringTrainer']
 
-# %% ../../nbs/library/training/exploring.ipynb #99005ada
+# %% ../../nbs/library/training/exploring.ipynb #e8716d3c
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from random import Random
 from statistics import fmean
 from typing import Any
 
@@ -42,7 +43,7 @@ def notice_ties(shares: Sequence[float], explore: str) -> None:
             f"{wider} for more varied candidates, or add references to warm up on."
         )
 
-# %% ../../nbs/library/training/exploring.ipynb #0827d03d
+# %% ../../nbs/library/training/exploring.ipynb #9ef313ad
 class WarmingTrainer(MLETrainer):
     "Needs a utility and no references. Fits the warm-up to the rows, and watches the ties."
 
@@ -57,12 +58,12 @@ class WarmingTrainer(MLETrainer):
                 f"{type(self).__name__} needs utility=, a function (sources, candidates) -> scores."
             )
         args.warmup_of(args.max_steps)
-        score(self.utility, rows[:2], [row["source"] for row in rows[:2]])  # fail now, not after the warm-up
 
     def _settle_warmup(self, args: Any, rows: Sequence[Row]) -> None:
         assert self.utility is not None
+        score(self.utility, rows[:2], [row["source"] for row in rows[:2]])  # fail now, not after the warm-up
         bare = [row for row in rows if not row["references"]]
-        if args.recipe != "paper" and "mle_warmup_steps" in args.left_open:
+        if args.recipe != "paper" and "mle_warmup_steps" in args.left_open and args.mle_warmup_steps:
             self._copies = bool(bare) and copying_helps(self._generator, self.utility, bare)
             share = max(args.mle_warmup_steps * (1 - len(bare) / len(rows)), 0.2 * self._copies)
             settle(args, {"mle_warmup_steps": share})
@@ -96,7 +97,7 @@ def checked_terms(terms: Any, sources: int, vocabulary: int) -> list[Term]:
             )
     return list(terms)
 
-# %% ../../nbs/library/training/exploring.ipynb #acb13e44
+# %% ../../nbs/library/training/exploring.ipynb #e3a24953
 class AnchoredTrainer(WarmingTrainer):
     "Adds the divergence from `_anchor`, once there is one, to the loss."
 
@@ -104,7 +105,7 @@ class AnchoredTrainer(WarmingTrainer):
 
     def _loss(self, plan: Plan) -> Tensor:
         args = self.args
-        if args.recipe != "paper" and plan.groups[0].candidates and not args.gradient_checkpointing:
+        if args.recipe != "paper" and plan.groups[0].candidates and not args.activation_checkpointing:
             self.model.eval()
         if self._anchor is None:
             return super()._loss(plan)
@@ -130,7 +131,7 @@ class AnchoredTrainer(WarmingTrainer):
             self._anchor = Anchor(self._generator.model)
             self._anchor.load(folder / ANCHOR)
 
-# %% ../../nbs/library/training/exploring.ipynb #c7723467
+# %% ../../nbs/library/training/exploring.ipynb #86bb4520
 class ExploringTrainer(AnchoredTrainer):
     """Warm up, then explore, score and update. A subclass says what the loss is in `terms`.
 
@@ -166,13 +167,16 @@ class ExploringTrainer(AnchoredTrainer):
     def _explore(self, rows: Sequence[Row], batch: Batch, taught: Sequence[Row]) -> list[Group]:
         args, generator, ours = self.args, self._generator, self.args.recipe != "paper"
         assert self.utility is not None
-        candidates = generator.candidates(batch, args.num_beams, args.explore == "sample", early=ours)
+        seeds = [
+            Random(f"{args.seed} {self.state.global_step} {row['source']}").getrandbits(63) for row in rows
+        ]
+        candidates = generator.candidates(batch, args.num_beams, args.explore == "sample", ours, seeds)
         references = pick_references(generator, taught, self.state.global_step)
         groups, figures = score_groups(generator, self.utility, rows, candidates, references)
         self._note(figures)
         ends = conventions(generator.model).ends
         groups = [penalise_cut(group, ends, args.missing_eos_penalty) for group in groups]
-        if not ours:
+        if not (ours and args.demotes):
             return groups
         return [
             demote(group, [count_flaws(row, generator.text(one)) for one in group.candidates])

@@ -27,8 +27,8 @@ def demote(group: Group, flaws: Sequence[int]) -> Group:
     spread = max(group.utilities) - min(group.utilities) or 1.0
     return replace(group, utilities=[u - 2 * spread * n for u, n in zip(group.utilities, flaws, strict=True)])
 
-# %% ../../nbs/41_gaming.ipynb #f176f47a
+# %% ../../nbs/41_gaming.ipynb #b45c50df
 def penalise_cut(group: Group, ends: Collection[int], penalty: float) -> Group:
     "The group, with `penalty` taken from each candidate whose last token is not among `ends`."
     pairs = zip(group.candidates, group.utilities, strict=True)
-    return replace(group, utilities=[u - penalty * (tokens[-1] not in ends) for tokens, u in pairs])
+    return replace(group, utilities=[u - penalty if penalty and t[-1] not in ends else u for t, u in pairs])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['model_card', 'write_model_card']
 
-# %% ../../nbs/library/training/model_card.ipynb #15c8f183
+# %% ../../nbs/library/training/model_card.ipynb #1b9e7e2e
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,7 +22,8 @@ import pprlib
 pprlib.load_model("FOLDER")(["A sentence to rewrite."])
 ```
 
-Plain `transformers` loads the model too. Put `model.config.prefix` before each input.
+Plain `transformers` loads the model too, or `peft` if it is an adapter. Put the `prefix` below before each
+input, and give a chat model its template and any `system_prompt`.
 
 A model trained toward a metric can learn to game it. Read its outputs before you rely on them.
 """

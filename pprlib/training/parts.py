@@ -72,10 +72,11 @@ def check_finite(loss: Tensor, trainer: Any) -> None:
             f"the update. Checkpoints in {trainer.args.output_dir} are intact. Try a lower learning rate."
         )
 
-# %% ../../nbs/library/training/parts.ipynb #fa9ac968
+# %% ../../nbs/library/training/parts.ipynb #667e87fa
 def mean_figures(figures: dict[str, list[float]]) -> dict[str, float]:
     "The mean of each list of `figures` over all processes. Empties them."
     parts = from_everyone(figures)
-    means = {name: fmean(value for part in parts for value in part[name]) for name in figures}
+    names = dict.fromkeys(name for part in parts for name in part)
+    means = {name: fmean(value for part in parts for value in part.get(name, ())) for name in names}
     figures.clear()
     return means

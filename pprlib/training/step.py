@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['score_beams', 'score_groups', 'sequences_of', 'loss_of']
 
-# %% ../../nbs/40_step.ipynb #663d33b9
+# %% ../../nbs/40_step.ipynb #0d37ce67
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from statistics import fmean
 
 import torch
@@ -16,15 +17,21 @@ from torch import Tensor
 from ..generation.generator import Batch, Generator
 from ..losses.edges import Group, Term, Tokens, total_loss
 from ..metrics.audit import describe
-from ..metrics.utility import Row, Utility, score
+from ..metrics.utility import Row, Utility, filled, is_trls, score
 
-# %% ../../nbs/40_step.ipynb #62cbc582
+# %% ../../nbs/40_step.ipynb #ba1a977a
 def score_beams(utility: Utility, rows: Sequence[Row], texts: Sequence[Sequence[str]]) -> list[list[float]]:
     "The utility of each of each row's texts."
-    distinct = list(dict.fromkeys((index, text) for index, own in enumerate(texts) for text in own))
-    scores = score(utility, [rows[index] for index, _ in distinct], [text for _, text in distinct])
-    found = dict(zip(distinct, scores, strict=True))
-    return [[found[index, text] for text in own] for index, own in enumerate(texts)]
+    asked = texts if is_trls(utility) else [list(dict.fromkeys(own)) for own in texts]
+    repeated = [row for row, own in zip(rows, asked, strict=True) for _ in own]
+    scores = iter(score(utility, repeated, [text for own in asked for text in own]))
+    found = [filled(list(islice(scores, len(own)))) for own in asked]
+    if asked is texts:
+        return found
+    return [
+        [u[distinct.index(text)] for text in own]
+        for own, distinct, u in zip(texts, asked, found, strict=True)
+    ]
 
 # %% ../../nbs/40_step.ipynb #cf833b67
 def score_groups(

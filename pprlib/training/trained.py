@@ -5,25 +5,24 @@
 # %% auto #0
 __all__ = ['Texts', 'Rewriter', 'model_folder', 'load_model']
 
-# %% ../../nbs/library/training/trained.ipynb #ae9055a6
+# %% ../../nbs/library/training/trained.ipynb #7503452e
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForSeq2SeqLM
-
 from ..core.checks import check_at_least
-from ..core.pretrained import best_device, load
+from ..core.pretrained import best_device
+from ..data.examples import as_example
 from ..generation.decoding import generate
-from ..generation.generator import Generator, check_generator, load_generator
-from ..metrics.utility import Row, Utility, check_needs
+from ..generation.generator import Generator
+from ..generation.loading import load_generator
+from ..metrics.utility import Row, Utility, check_needs, is_chat
 from ..metrics.weighted import combined
 from .step import score_beams
 
-# %% ../../nbs/library/training/trained.ipynb #acb576fd
-Texts = Iterable[str | Mapping[str, Any]]
+# %% ../../nbs/library/training/trained.ipynb #8ae725af
+Texts = Iterable[str | Mapping[str, Any] | list[dict[str, Any]]]
 
 
 def _rows(texts: Texts) -> list[Row]:
@@ -31,11 +30,13 @@ def _rows(texts: Texts) -> list[Row]:
         raise TypeError("Pass a list of texts, not a single string: write [text].")
     rows = [text if isinstance(text, Mapping) else {"source": text} for text in texts]
     for place, row in enumerate(rows):
-        if not isinstance(row.get("source"), str):
+        if is_chat(turns := row.get("source", row.get("prompt", row.get("messages")))):
+            rows[place] = as_example({**row, "source": turns}, f"Item {place}")
+        elif not isinstance(row.get("source"), str):
             raise TypeError(f"Item {place} is {row.get('source')!r}, which is no text.")
     return [{**row, "source": row["source"].strip()} for row in rows]
 
-# %% ../../nbs/library/training/trained.ipynb #2b47e0f6
+# %% ../../nbs/library/training/trained.ipynb #abf5263b
 @dataclass(frozen=True, repr=False)
 class Rewriter:
     "A trained model as a function from texts to texts. Empty texts stay empty."
@@ -46,6 +47,7 @@ class Rewriter:
         "`n` outputs for each text: its beams, or with `sample` random draws."
         check_at_least("n", n, 1)
         rows = _rows(texts)
+        self._generator.check([{**row, "references": []} for row in rows if row["source"]], "texts")
         outputs = iter(generate(self._generator, [row for row in rows if row["source"]], n, sample))
         return [list(map(str, next(outputs))) if row["source"] else [""] * n for row in rows]
 
@@ -65,7 +67,7 @@ class Rewriter:
         )
         return [str(next(best)) if row["source"] else "" for row in rows]
 
-# %% ../../nbs/library/training/trained.ipynb #396d8274
+# %% ../../nbs/library/training/trained.ipynb #f96a6026
 def model_folder(run: str | Path) -> Path:
     "The model of a run's folder, or the folder itself if it is a saved model."
     folder = Path(run).expanduser()
@@ -81,6 +83,6 @@ def model_folder(run: str | Path) -> Path:
 
 def load_model(run: str | Path) -> Rewriter:
     "The model of a run, or one from `save_model`: call it with a list of texts."
-    check_generator(folder := model_folder(run))
-    model = load(AutoModelForSeq2SeqLM, folder, dtype=torch.float32, use_safetensors=True)
-    return Rewriter(load_generator(model.to(best_device())))
+    generator = load_generator(model_folder(run), use_safetensors=True)
+    generator.model.to(best_device())
+    return Rewriter(generator)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PlanningTrainer', 'SavingTrainer', 'MLETrainer']
 
-# %% ../../nbs/library/training/trainer.ipynb #ab405223
+# %% ../../nbs/library/training/trainer.ipynb #8755acdf
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,9 +18,12 @@ from torch import Tensor
 
 from ..core.checks import notice
 from ..core.names import named
+from ..generation.adapters import save_merged
 from ..generation.fitting import check_limits, count_unknown
 from ..generation.generator import Batch
+from ..generation.loading import stamped
 from ..losses.edges import Group, Term, edges_of, likelihood, nodes_of
+from ..metrics.trl import Logged
 from ..metrics.utility import Row, Utility, name_of
 from ..metrics.weighted import combined
 from .choosing import checked_rows, keeping_the_best
@@ -39,12 +42,13 @@ from .references import pick_references
 from .settling import SettlingTrainer, fitted_generator
 from .step import loss_of
 
-# %% ../../nbs/library/training/trainer.ipynb #f5abd94d
+# %% ../../nbs/library/training/trainer.ipynb #03a01dc7
 class PlanningTrainer(SettlingTrainer):
     "Plans each step with `_plan`, and puts the terms' edges to the model."
 
     loss_is_scaled_for_ga = False  # so `Trainer` divides by the number of accumulated batches
     _figures: dict[str, list[float]]
+    _logged: Logged
 
     def _plan(self, rows: Sequence[Row], batch: Batch) -> tuple[list[Group], list[Term]]:
         raise NotImplementedError
@@ -54,7 +58,7 @@ class PlanningTrainer(SettlingTrainer):
 
     def _plans(self, parts: Sequence[Sequence[Row]]) -> list[Plan]:
         encoded = list(map(self._generator.encode, parts))
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), self._scoring(self._logged):
             groups, terms = zip(*map(self._plan, parts, encoded), strict=True)
         shares = shares_of([[len(nodes_of(edges_of(own)))] for own in terms])
         return list(map(Plan, encoded, groups, as_one_batch(terms), (share for (share,) in shares)))
@@ -74,10 +78,11 @@ class PlanningTrainer(SettlingTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs |= mean_figures(self._figures)
+            logs |= mean_figures(self._logged.metrics) | logs | mean_figures(self._figures)
+            self._logged.show_extras()
         super().log(logs, start_time)
 
-# %% ../../nbs/library/training/trainer.ipynb #7da2169c
+# %% ../../nbs/library/training/trainer.ipynb #f8e9c80b
 class SavingTrainer(PlanningTrainer):
     "Saves a card with the model."
 
@@ -92,11 +97,19 @@ class SavingTrainer(PlanningTrainer):
         }
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir and str(output_dir), _internal_call)
+        folder = Path(output_dir or self.args.output_dir)
+        if _internal_call or not self.args.merge:
+            super().save_model(str(folder), _internal_call)
+        elif self.args.should_save:
+            save_merged(stamped(self._generator).adapter, folder)
+            self.processing_class.save_pretrained(folder)
+            (folder / "adapter_config.json").unlink(
+                missing_ok=True
+            )  # an earlier save's would be loaded instead
         if self.args.should_save and not _internal_call:
             method = type(self).__name__.removesuffix("Trainer")
             card = model_card(method, self.model.name_or_path, self._facts())
-            write_model_card(Path(output_dir or self.args.output_dir), card)
+            write_model_card(folder, card)
 
     def _issue_warnings_after_load(self, result: Any) -> None:
         tied = self.model.all_tied_weights_keys  # saved once under another name, so not really missing
@@ -104,13 +117,13 @@ class SavingTrainer(PlanningTrainer):
             result._replace(missing_keys=[k for k in result.missing_keys if k not in tied])
         )
 
-# %% ../../nbs/library/training/trainer.ipynb #f456848a
+# %% ../../nbs/library/training/trainer.ipynb #5e205b20
 @named("method", "mle")
 class MLETrainer(SavingTrainer):
-    """Train an encoder-decoder on the likelihood of its references.
+    """Train a model on the likelihood of its references.
 
     `model` is a name, a folder or a loaded model. `utility`, one or a list to add up, chooses the best
-    checkpoint on `eval_dataset`. Other keywords go to `transformers.Trainer`.
+    checkpoint on `eval_dataset`. `peft_config` adds an adapter. Other keywords go to `transformers.Trainer`.
     """
 
     config_class: ClassVar[type[MLEConfig]] = MLEConfig
@@ -123,8 +136,9 @@ class MLETrainer(SavingTrainer):
         *,
         train_dataset: Any = None,
         eval_dataset: Any = None,
-        utility: Utility | Sequence[Utility] | None = None,
+        utility: Utility | str | Sequence[Utility | str] | None = None,
         processing_class: Any = None,
+        peft_config: Any = None,
         **kwargs: Any,
     ):
         args = self.config_class() if args is None else copy.copy(args)
@@ -136,7 +150,8 @@ class MLETrainer(SavingTrainer):
         if eval_dataset is not None:
             eval_dataset = checked_rows(eval_dataset, "eval_dataset", self.utility)
             args = keeping_the_best(args, utility is not None)
-        self._generator = fitted_generator(model, processing_class, args, rows)
+        self._generator = fitted_generator(model, processing_class, args, rows, peft_config)
+        self._generator.check(eval_dataset or [], "eval_dataset")
         model, tokenizer = self._generator.model, self._generator.tokenizer
         if "t5" in model.config.model_type and (args.fp16 or model.dtype == torch.float16):
             raise ValueError("T5 overflows in fp16. Use bf16=True, or the default fp32.")
@@ -145,10 +160,13 @@ class MLETrainer(SavingTrainer):
             args._n_gpu = 1
         count_unknown(self._generator, rows)
         check_limits(self._generator, rows)
-        self._figures = defaultdict(list)
-        super().__init__(model, args, collate, rows, eval_dataset, tokenizer, **kwargs)
+        self._figures, self._logged = defaultdict(list), Logged()
+        super().__init__(
+            self._generator.adapter or model, args, collate, rows, eval_dataset, tokenizer, **kwargs
+        )
         model.config.use_cache = True  # `Trainer` turns it off, and the saved model would decode slowly
-        self._prepare()
+        with self._scoring():
+            self._prepare()
 
     def _prepare(self) -> None:
         "Whatever a subclass adds to the constructor."
