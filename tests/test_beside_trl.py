@@ -1,6 +1,7 @@
 """TRL as the oracle: the same samples must get the same rewards, loss and gradient."""
 
 import asyncio
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from datasets import Dataset
 from tiny import EOS, QUIET, chat_tokenizer, tiny_chat_model
 from transformers import AutoModelForSequenceClassification
 
-from pprlib import GRPOConfig, GRPOTrainer, read_examples
+from pprlib import GRPOConfig, GRPOTrainer, load_model, read_examples
 from pprlib.generation.chat import ChatGenerator
 from pprlib.metrics.utility import Unscored, score
+from pprlib.report.peers import Entry, race
 
 trl = pytest.importorskip("trl")
 rewards = pytest.importorskip("trl.rewards")
@@ -53,9 +55,11 @@ def step_of(trainer):
 
 def both(tmp_path, monkeypatch, functions, chat, family="llama", accumulate=1, **more):
     """One step of plain gradient descent by each library, on the same samples, and each one's rewards."""
+    # TRL pads prompts on the left without shifting their positions, which GPT-2 would notice.
+    solutions = {(p + " a a")[:5] if family == "gpt2" else p: s for p, s in SOLUTIONS.items()}
     rows = [
         {"prompt": [{"role": "user", "content": p}] if chat else p, "solution": s}
-        for p, s in SOLUTIONS.items()
+        for p, s in solutions.items()
     ]
     tokenizers = [tokenizer_with_maths() for _ in range(2)]
     for tokenizer in tokenizers if not chat else []:
@@ -134,12 +138,7 @@ def test_every_function_of_trl_rewards_gives_trls_values(tmp_path, monkeypatch):
     outputs = list(map(ours._generator.text, samples()))
     for function, name in zip(functions, theirs.reward_func_names, strict=True):
         by_row = {row["source"]: score(function, [row] * 4, outputs) for row in ours.train_dataset}
-        order = [
-            source
-            for prompt in list(theirs._logs["prompt"])[::4]
-            for source in by_row
-            if f": {source} " in f"{prompt} "
-        ]
+        order = [prompt[0]["content"] for prompt in list(theirs._logs["prompt"])[::4]]
         found = [torch.nan if isinstance(v, Unscored) else v for source in order for v in by_row[source]]
         assert (
             found == pytest.approx(list(theirs._logs["rewards"][name]), nan_ok=True) and len(set(found)) > 1
@@ -150,3 +149,14 @@ def test_a_column_is_there_under_its_own_name(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,answer\nTwo and two?,4\n")
     rows = read_examples(tmp_path / "a.csv").to_list()
     assert score(lambda completions, answer, **kwargs: [completions == answer], rows, ["4"]) == [1]
+
+
+@pytest.mark.parametrize("name", ["trl", "grpo", "ppr"])
+def test_a_race_scores_every_contender_from_the_same_start(saved, name):
+    texts = ["a b c", "b c d", "c d e", "d e f"]
+    rows = [{"prompt": [{"role": "user", "content": t}], "text": t, "references": [t[:3]]} for t in texts]
+    entry = Entry(name, rows, True, {"max_steps": 2}, prompts=2, model=str(saved("llama")))
+    first, *_, last = race(entry, rows, every=1e-9)
+    untrained = load_model(saved("llama"), max_new_tokens=32)(texts)
+    assert first["length"] == fmean(len(text.split()) for text in untrained) and first["seconds"] == 0
+    assert last["step"] == 2 and len(last["rewards"]) == 4

@@ -88,7 +88,7 @@ def test_grpo_learns(make):
     trainer = make("llama", kind=GRPOTrainer, max_steps=40, num_beams=8, lora=True, learning_rate=1e-2)
     trainer.train()
     first, *_, last = (entry["utility"] for entry in trainer.state.log_history if "utility" in entry)
-    assert last > first + 0.4
+    assert first < 0.7 and last > 0.95
 
 
 @pytest.mark.parametrize("merge", [False, True])

@@ -141,3 +141,10 @@ def test_a_metric_that_lacks_references_in_a_late_row_is_refused(make, rows, uti
 def test_mistakes(make, settings, message):
     with pytest.raises(ValueError, match=message):
         make(**settings)
+
+
+def test_an_implied_recipe_is_announced(caplog):
+    PPRConfig("x", recipe="paper", margin=2.0)
+    assert "selects" not in caplog.text
+    PPRConfig("x", margin=2.0)
+    assert "margin selects recipe='paper'" in caplog.text

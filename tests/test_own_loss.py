@@ -61,3 +61,14 @@ def test_a_config_can_be_parsed_from_flags_with_its_help():
     )
     assert (config.margin, config.num_beams, config.recipe) == (0.25, 4, "paper")
     assert "candidates for each source" in parser.format_help()
+
+
+def test_a_loss_that_is_no_number_or_has_no_gradient_is_named(make, caplog):
+    def trainer(loss):
+        term = Term(1.0, [Edge(0, (), 4), Edge(0, (), 5)], loss, 2)
+        return make(kind=with_hook("terms", ExploringTrainer, lambda groups: [term]), recipe="anchored")
+
+    with pytest.raises(ValueError, match=r"term 0 has shape \(2,\)"):
+        trainer(lambda log_probs: -log_probs).train()
+    trainer(lambda log_probs: log_probs.detach().mean()).train()
+    assert "term 0 has no gradient" in caplog.text

@@ -6,11 +6,12 @@ import json
 import runpy
 import shutil
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from surface import surface
+from surface import arguments, surface
 
 import pprlib
 from pprlib.__main__ import main
@@ -105,5 +106,6 @@ def test_a_program_of_the_first_release_runs():
 def test_every_released_argument_flag_and_parameter_is_in_its_place(file):
     now = surface()
     for name, then in json.loads(file.read_text()).items():
+        now[name] = now.get(name) or arguments(resolve_name(name))  # it may have moved, and be imported back
         assert now[name]["by_place"][: len(then["by_place"])] == then["by_place"], name
         assert set(then["by_name"]) <= {*now[name]["by_place"], *now[name]["by_name"]}, name

@@ -17,7 +17,7 @@ from pprlib import PPRConfig
 from pprlib.__main__ import main
 from pprlib.runs import results
 from pprlib.runs.presets import PRESETS
-from pprlib.training import budget, checkpoints
+from pprlib.training import budget, checkpoints, configs
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch
@@ -88,9 +88,9 @@ def test_a_run_keeps_its_defaults_when_they_change(command, tmp_path, monkeypatc
         stop_after(patch, 6)
         assert main(command("run", batch_size=None)) == 130
     monkeypatch.setitem(PRESETS["quick"], "batch_size", 2)
-    monkeypatch.setattr(
-        PPRConfig, "defaults_of", lambda *args, old=PPRConfig.defaults_of: old(*args) | {"kl_weight": 9}
-    )
+    old = configs.defaults_of
+    monkeypatch.setattr(configs, "defaults_of", lambda *args: old(*args) | {"kl_weight": 9})
+    assert PPRConfig("x").kl_weight == 9
     assert main(command("run", batch_size=None)) == 0
     assert_same_results(tmp_path)
 

@@ -3,7 +3,7 @@ import torch
 from tiny import QUIET, share_of_a, tiny_model, weights
 from transformers import TrainerCallback, TrainingArguments
 
-from pprlib import BRIOTrainer, MLEConfig, MLETrainer, MRTTrainer, PPRConfig, PPRTrainer
+from pprlib import BRIOTrainer, MLEConfig, MLETrainer, MRTTrainer, PPRConfig, PPRTrainer, Sari
 from pprlib.losses import ppr
 
 
@@ -215,3 +215,10 @@ def test_wrong_config_and_missing_references(saved, rows, tmp_path):
         PPRTrainer(saved("t5"), TrainingArguments(str(tmp_path)), train_dataset=rows, utility=share_of_a)
     with pytest.raises(ValueError, match="MLE needs references"):
         MLETrainer(saved("t5"), MLEConfig(str(tmp_path)), train_dataset=[{"source": "a"}])
+
+
+def test_a_class_or_a_function_of_one_text_is_named(make):
+    with pytest.raises(TypeError, match=r"Sari\(\)"):
+        make(utility=Sari)
+    with pytest.raises(AttributeError, match="gets a list of sources"):
+        make(utility=lambda source, candidate: len(candidate.split()))

@@ -7,12 +7,12 @@ __all__ = ['NO_FLAG', 'GROUPS', 'PAPERS_SETTINGS', 'Facts', 'setting', 'papers',
            'CommonSettings', 'WarmingSettings', 'ExploringSettings', 'PPRSettings', 'MRTSettings', 'GRPOSettings',
            'BRIOSettings', 'MBRPGSettings', 'recipe_for']
 
-# %% ../../nbs/library/core/settings.ipynb #3d61b4be
+# %% ../../nbs/library/core/settings.ipynb #3e518046
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
-from .checks import check_at_least, check_choice
+from .checks import check_at_least, check_choice, notice
 
 # %% ../../nbs/library/core/settings.ipynb #62ca3b46
 NO_FLAG = object()
@@ -172,7 +172,7 @@ class MBRPGSettings:
         "by default 3e-5, or 3e-3 with credit for each pair", least=0
     )
 
-# %% ../../nbs/library/core/settings.ipynb #6aa00d3e
+# %% ../../nbs/library/core/settings.ipynb #36d47469
 GROUPS = (
     CommonSettings,
     WarmingSettings,
@@ -188,5 +188,11 @@ PAPERS_SETTINGS = {one.name for group in GROUPS for one, facts in declared(group
 
 def recipe_for(given: Mapping[str, Any]) -> str:
     "The recipe that `given` names, or else the one that it implies. A value of None is not given."
-    implied = "paper" if any(given.get(name) is not None for name in PAPERS_SETTINGS) else "anchored"
-    return implied if given.get("recipe") is None else str(given["recipe"])
+    if given.get("recipe") is not None:
+        return str(given["recipe"])
+    if spelt := sorted(name for name in PAPERS_SETTINGS if given.get(name) is not None):
+        notice(
+            f"Setting {spelt[0]} selects recipe='paper', whose defaults have no anchor and another learning "
+            "rate. Spell out that recipe to silence this."
+        )
+    return "paper" if spelt else "anchored"

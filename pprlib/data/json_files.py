@@ -60,7 +60,7 @@ def as_record(place: str, item: Any, naming: Naming, where: Any) -> Record:
             item |= {f"{outer}.{name}": value for name, value in item.pop(outer).items()}
     return place, item
 
-# %% ../../nbs/library/data/json_files.ipynb #902fb539
+# %% ../../nbs/library/data/json_files.ipynb #e7739dea
 def _coco(annotations: list[Any], path: Path) -> list[dict[str, Any]]:
     captions = defaultdict(list)
     for number, one in enumerate(annotations, 1):
@@ -72,12 +72,20 @@ def _coco(annotations: list[Any], path: Path) -> list[dict[str, Any]]:
     return [{"source": first, "references": rest} for first, *rest in captions.values()]
 
 
+def _is_chat(value: Any) -> bool:
+    return bool(value and isinstance(value, list)) and all(
+        isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value
+    )
+
+
 def _items(value: Any, part: str | None, naming: Naming, path: Path) -> list[Any]:
     if part is not None:
         check_choice(f"key in {path}:", part, value if isinstance(value, dict) else [])
         value = value[part]
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
+    if any(_is_chat(one) for one in value.values()):
+        return [value]
     if isinstance(value.get("annotations"), list):
         return _coco(value["annotations"], path)
     if sources := [column for name, column in value.items() if naming.could_be_source(name)]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHAT_FAMILIES', 'Attend', 'Layout', 'layout_of', 'row_states', 'attend_in_trees', 'node_log_probs']
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #ef2a4155
+# %% ../../nbs/fast/07_chat_pass.ipynb #e92dba03
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,9 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..core.kernels import fastest_kernel
+from ..core.kernels import fastest_kernel, replays
 from .conventions import prompts_of
 from .families import blocking
+from .lean_lora import lean_adapters
 from .tree_pass import sparse_lookups
 from ..losses.edges import Node, Tokens
 from ..tree.flat import flatten
@@ -62,7 +63,7 @@ def layout_of(prompts: Sequence[Tokens], nodes: Sequence[Node], device: torch.de
         torch.tensor(tokens, device=device), torch.tensor(positions, device=device), sizes, biases, index
     )
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #8ac4fe64
+# %% ../../nbs/fast/07_chat_pass.ipynb #ac27a313
 Attend = Callable[..., Tensor]  # (layer, queries, keys, values, **options) -> (1, tokens, heads, width)
 
 
@@ -87,10 +88,10 @@ def row_states(model: Any, tokens: Tensor, positions: Tensor, attend: Attend) ->
         inputs = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": unused}
         return model.base_model(**inputs, use_cache=False, attend=attend)[0][0]
     finally:
-        if not model.is_activation_checkpointing:
+        if not replays(model):
             model.config._attn_implementation = usual
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #a2f6c3c7
+# %% ../../nbs/fast/07_chat_pass.ipynb #13d9dedf
 def attend_in_trees(layout: Layout, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     "The stem attends to itself, and each part to the stem and to its own ancestors."
     (q0, *qs), (k0, *ks), (v0, *vs) = (x.split(layout.sizes, 2) for x in (q, k, v))
@@ -104,7 +105,7 @@ def attend_in_trees(layout: Layout, layer: int, q: Tensor, k: Tensor, v: Tensor,
 def node_log_probs(model: Any, input_ids: Tensor, attention_mask: Tensor, nodes: Sequence[Node]) -> Tensor:
     "The distribution of the next token at each node, from one pass: (nodes, vocabulary)."
     layout = layout_of(prompts_of(input_ids, attention_mask), nodes, input_ids.device)
-    with fastest_kernel(input_ids.device, model), sparse_lookups(model):
+    with fastest_kernel(input_ids.device, model), sparse_lookups(model), lean_adapters(model):
         states = row_states(model, layout.tokens, layout.positions, partial(attend_in_trees, layout))
         logits = model.get_output_embeddings()(states[[layout.index[node] for node in nodes]])
     return logits.float().log_softmax(-1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Forest', 'forest_of', 'ancestor_bias', 'node_states', 'sparse_lookups', 'node_log_probs', 'edge_log_probs']
 
-# %% ../../nbs/fast/04_tree_pass.ipynb #25039261
+# %% ../../nbs/fast/04_tree_pass.ipynb #25d9c372
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from torch import Tensor
 from ..core.kernels import fastest_kernel
 from .conventions import conventions
 from .families import Decoder, Memory, blocking, decoder_of, encode
+from .lean_lora import lean_adapters
 from ..losses.edges import Edge, Node, Tokens, look_up, nodes_of
 from ..tree.flat import flatten
 
@@ -92,12 +93,12 @@ def sparse_lookups(model: Any) -> Iterator[None]:
         for module in tied:
             module.sparse = False
 
-# %% ../../nbs/fast/04_tree_pass.ipynb #d304fe40
+# %% ../../nbs/fast/04_tree_pass.ipynb #106b4643
 def node_log_probs(model: Any, input_ids: Tensor, attention_mask: Tensor, nodes: Sequence[Node]) -> Tensor:
     "The distribution of the next token at each node, from one pass: (nodes, vocabulary)."
     decoder, device = decoder_of(model), input_ids.device
     forest = forest_of(nodes, len(input_ids), conventions(model).start, device)
-    with fastest_kernel(device, model), sparse_lookups(model):
+    with fastest_kernel(device, model), sparse_lookups(model), lean_adapters(model):
         states = node_states(decoder, encode(model, decoder, input_ids, attention_mask), forest)
         logits = decoder.logits(states[[forest.index[node] for node in nodes]])
     return logits.float().log_softmax(-1)

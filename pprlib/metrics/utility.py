@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['Utility', 'Row', 'Column', 'name_of', 'is_trls', 'columns_for', 'is_chat', 'turns_of', 'call', 'columns_of',
-           'rows_of', 'Unscored', 'score', 'filled', 'check_needs', 'lists_of', 'references_for']
+           'rows_of', 'Unscored', 'score', 'filled', 'score_beams', 'check_needs', 'lists_of', 'references_for']
 
-# %% ../../nbs/library/metrics/calling.ipynb #00660f75
+# %% ../../nbs/library/metrics/calling.ipynb #15bb4adf
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -106,14 +107,19 @@ def _is_finite(value: Any) -> bool:
     except (TypeError, ValueError, RuntimeError):
         return False
 
-# %% ../../nbs/library/metrics/calling.ipynb #81014f2d
+# %% ../../nbs/library/metrics/calling.ipynb #c1f4ab26
 def score(utility: Utility, rows: Sequence[Row], candidates: Sequence[str]) -> list[float]:
     "The utility of each candidate for its row, checked to be a finite number."
     if not candidates:
         return []
     columns = columns_of(rows)
     sources = columns["source"]
-    found = call(utility, sources, candidates, **columns)
+    try:
+        found = call(utility, sources, candidates, **columns)
+    except (AttributeError, TypeError) as error:
+        if "list" in str(error):
+            error.add_note("A utility gets a list of sources and a list of candidates, and returns a list.")
+        raise
     found = found.tolist() if hasattr(found, "tolist") else found
     if not isinstance(found, Sequence) or len(found) != len(candidates):
         got = f"{len(found)} scores" if isinstance(found, Sequence) else repr(found)
@@ -138,6 +144,20 @@ def filled(utilities: Sequence[float]) -> list[float]:
     if len(scored) < len(utilities):
         notice("No reward function applied to some candidates, so those teach nothing.")
     return [Unscored(fmean(scored or [0])) if isinstance(u, Unscored) else u for u in utilities]
+
+# %% ../../nbs/library/metrics/calling.ipynb #cc7d4330
+def score_beams(utility: Utility, rows: Sequence[Row], texts: Sequence[Sequence[str]]) -> list[list[float]]:
+    "The utility of each of each row's texts."
+    asked = texts if is_trls(utility) else [list(dict.fromkeys(own)) for own in texts]
+    repeated = [row for row, own in zip(rows, asked, strict=True) for _ in own]
+    scores = iter(score(utility, repeated, [text for own in asked for text in own]))
+    found = [filled(list(islice(scores, len(own)))) for own in asked]
+    if asked is texts:
+        return found
+    return [
+        [u[distinct.index(text)] for text in own]
+        for own, distinct, u in zip(texts, asked, found, strict=True)
+    ]
 
 # %% ../../nbs/library/metrics/calling.ipynb #a818d13f
 def check_needs(utility: Utility, rows: Sequence[Row], where: str) -> None:

@@ -40,8 +40,10 @@ class Weighted:
             for values in zip(*(score(part, rows, candidates) for part in self.parts), strict=True)
         ]
 
-# %% ../../nbs/library/metrics/weighted.ipynb #cc39bf67
+# %% ../../nbs/library/metrics/weighted.ipynb #836b52a2
 def _as_utility(given: Any) -> Utility:
+    if isinstance(given, type):
+        raise TypeError(f"The utility {given.__name__} is a class. Pass an instance: {given.__name__}().")
     if isinstance(given, str) or hasattr(given, "save_pretrained"):
         from pprlib.metrics.reward_model import PreferenceModel  # here, so that a sum needs no torch
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outputs', 'decode_all', 'score_all', 'means']
 
-# %% ../../nbs/library/runs/evaluation.ipynb #c91e4a13
+# %% ../../nbs/library/runs/evaluation.ipynb #44459c82
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
@@ -13,8 +13,7 @@ import torch
 
 from ..generation.decoding import generate
 from ..generation.generator import Generator, Output
-from ..metrics.utility import Row, Utility
-from ..training.step import score_beams
+from ..metrics.utility import Row, Utility, score_beams
 
 Outputs = dict[str, list[list[Output]]]  # decoding -> for each row, its texts, best first
 

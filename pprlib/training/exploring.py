@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['ANCHOR', 'notice_ties', 'WarmingTrainer', 'checked_terms', 'AnchoredTrainer', 'ExploringTrainer']
 
-# %% ../../nbs/library/training/exploring.ipynb #e8716d3c
+# %% ../../nbs/library/training/exploring.ipynb #c834d11b
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -84,7 +86,21 @@ class WarmingTrainer(MLETrainer):
     def _since_last_validation(self) -> dict[str, float]:
         return mean_figures(self._recent)
 
-# %% ../../nbs/library/training/exploring.ipynb #529493dd
+# %% ../../nbs/library/training/exploring.ipynb #5643d58b
+def _checked_loss(place: int, loss: Callable[[Tensor], Tensor], log_probs: Tensor) -> Tensor:
+    value = loss(log_probs)
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(
+            f"The loss of term {place} has shape {tuple(value.shape)}. Return one number, such as its mean."
+        )
+    if log_probs.requires_grad and not getattr(value, "requires_grad", False) and value != 0:
+        notice(
+            f"The loss of term {place} has no gradient, so it teaches nothing. Compute it from the "
+            "log-probabilities with torch operations, and without .item() or torch.tensor()."
+        )
+    return value
+
+
 def checked_terms(terms: Any, sources: int, vocabulary: int) -> list[Term]:
     "What a `terms` function returned, unless it can't be put to the model."
     if not isinstance(terms, list | tuple) or not all(isinstance(term, Term) for term in terms):
@@ -93,9 +109,10 @@ def checked_terms(terms: Any, sources: int, vocabulary: int) -> list[Term]:
         if not (0 <= edge.source < sources and 0 <= edge.token < vocabulary and type(edge.prefix) is tuple):
             raise ValueError(
                 f"terms asked for {edge}. An edge needs the place of a group (0 to {sources - 1}), a tuple "
-                f"of tokens, and one token (0 to {vocabulary - 1})."
+                f"of tokens, and one token (0 to {vocabulary - 1}). Note that likelihood takes one sequence "
+                "for each group."
             )
-    return list(terms)
+    return [replace(term, loss=partial(_checked_loss, place, term.loss)) for place, term in enumerate(terms)]
 
 # %% ../../nbs/library/training/exploring.ipynb #e3a24953
 class AnchoredTrainer(WarmingTrainer):

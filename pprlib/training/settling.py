@@ -60,7 +60,7 @@ def fitted_generator(
     settle(args, stamp_of(generator.model.config))
     return generator
 
-# %% ../../nbs/library/training/settling.ipynb #442f65f2
+# %% ../../nbs/library/training/settling.ipynb #77812352
 class SettlingTrainer(ChoosingTrainer):
     "Keeps a budget in minutes, and resumes with the settings that it began with."
 
@@ -104,7 +104,7 @@ class SettlingTrainer(ChoosingTrainer):
         card = Path(output_dir or self.args.output_dir, "README.md")
         earlier = card.read_bytes() if card.is_file() else None
         super()._save(output_dir, state_dict)
-        if self.args.lora:
+        if self.args.lora and self.args.should_save:
             save_stamp(self._generator, card.parent)
             card.write_bytes(earlier) if earlier else card.unlink(missing_ok=True)  # peft writes its own
 

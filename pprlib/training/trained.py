@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Texts', 'Rewriter', 'model_folder', 'load_model']
 
-# %% ../../nbs/library/training/trained.ipynb #7503452e
+# %% ../../nbs/library/training/trained.ipynb #5d72881f
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +17,8 @@ from ..data.examples import as_example
 from ..generation.decoding import generate
 from ..generation.generator import Generator
 from ..generation.loading import load_generator
-from ..metrics.utility import Row, Utility, check_needs, is_chat
+from ..metrics.utility import Row, Utility, check_needs, is_chat, score_beams
 from ..metrics.weighted import combined
-from .step import score_beams
 
 # %% ../../nbs/library/training/trained.ipynb #8ae725af
 Texts = Iterable[str | Mapping[str, Any] | list[dict[str, Any]]]

@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['near_copies', 'copying_helps']
 
-# %% ../../nbs/library/training/warming.ipynb #e4f0ef6e
+# %% ../../nbs/library/training/warming.ipynb #74534617
 import math
 from collections.abc import Sequence
 from statistics import fmean
 
 from ..generation.decoding import generate
 from ..generation.generator import Generator
-from ..metrics.utility import Row, Utility
-from .step import score_beams
+from ..metrics.utility import Row, Utility, score_beams
 
 # %% ../../nbs/library/training/warming.ipynb #890cc024
 def near_copies(source: str, count: int) -> list[str]:
