@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['train', 'evaluate', 'generate', 'compare', 'parser', 'main']
 
-# %% ../nbs/library/runs/command_line.ipynb #c718b58e
+# %% ../nbs/library/runs/command_line.ipynb #d290fa25
 import argparse
-import csv
 import os
 import re
 import sys
@@ -15,13 +14,15 @@ import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .core.records import inert, read_record, write_lines, writing
+from .core.records import read_record
+from .core.terminal import harmless, notices_shown
 from .runs.settings import NAMES, Settings, resolve
 
-# %% ../nbs/library/runs/command_line.ipynb #89f9cb5d
+# %% ../nbs/library/runs/command_line.ipynb #45fb4a29
 def _finish(settings: Settings, training: bool) -> None:
     from pprlib.runs import report, results, run
 
@@ -45,6 +46,7 @@ _SCORING = ("utility", "scorer", "scorer_layer", "language_model", "tokenize", "
 
 def evaluate(run: str, **parameters: Any) -> None:
     "Score a run's model on a data set. With --output-dir, save the result for compare."
+    from pprlib.runs.data import notice_seen
     from pprlib.training.trained import model_folder
 
     model, record = model_folder(run), Path(run).expanduser() / "results.json"
@@ -57,57 +59,17 @@ def evaluate(run: str, **parameters: Any) -> None:
     if "dataset" not in given and recorded.get("dataset") != "sample":
         raise ValueError("Say what to evaluate on with --dataset. A run doesn't record where its data is.")
     settings = resolve({name: recorded.get(name) for name in _SCORING} | given | {"model": str(model)})
+    if recorded:
+        with notices_shown():
+            notice_seen(settings, read_record(record))
     _finish(settings if "test_size" in given else replace(settings, test_size=None), training=False)
 
-# %% ../nbs/library/runs/command_line.ipynb #b1a4d83b
-def _sources(file: str | None, **reading: Any) -> list[Any]:
-    from pprlib.data.reading import read_examples
-    from pprlib.data.text_files import lines_of, text_of
-
-    piped = file in (None, "-")
-    if piped and file is None and sys.stdin.isatty():
-        raise ValueError("Give a file of sentences, or pipe them in.")
-    path = Path("standard input" if piped else str(file)).expanduser()
-    if piped or (path.suffix.lower() == ".txt" and path.is_file() and not reading["source_column"]):
-        text = text_of(sys.stdin.buffer.read() if piped else path.read_bytes(), path, reading["encoding"])
-        return [{"source": line} for line in lines_of(text, path)]
-    found = read_examples(file, reference_column="none", **reading)
-    if isinstance(found, dict):
-        raise ValueError(f"{file} holds several splits. Give one file.")
-    return found.to_list()
-
-
-def _write(output: Path, pairs: Iterable[tuple[str, str]]) -> None:
-    ending = output.suffix.lower()
-    if ending == ".jsonl":
-        return write_lines(output, ({"source": source, "prediction": text} for source, text in pairs))
-    with writing(output, "utf-8-sig" if ending == ".csv" else "utf-8") as file:  # Excel needs the mark
-        if ending == ".csv":
-            csv.writer(file).writerows([("source", "prediction"), *(map(inert, pair) for pair in pairs)])
-        else:
-            file.writelines(" ".join(text.splitlines()) + "\n" for _, text in pairs)
-
-# %% ../nbs/library/runs/command_line.ipynb #706de41b
+# %% ../nbs/library/runs/command_line.ipynb #37a56dea
 def generate(run: str, file: str | None, output: Path | None, num_beams: int, **reading: Any) -> None:
     "Rewrite each sentence of a file, or of standard input."
-    if output is not None and (output.exists() or not output.parent.is_dir()):
-        raise ValueError(f"{output} exists already, or its folder does not. Choose another --output.")
-    if output is not None and output.suffix.lower() not in (".txt", ".csv", ".jsonl"):
-        raise ValueError(f"--output must end in .txt, .csv or .jsonl, but it is {output}.")
-    from pprlib.core.terminal import bar
-    from pprlib.training.trained import load_model
+    from pprlib.runs.rewriting import rewrite_file
 
-    rewrite, rows = load_model(run), _sources(file, **reading)
-    parts = (rows[start : start + 512] for start in bar("Generating", range(0, len(rows), 512), delay=5))
-    pairs = (
-        (row["source"], text)
-        for part in parts
-        for row, text in zip(part, rewrite(part, num_beams), strict=True)
-    )
-    if output is not None:
-        return _write(output, pairs)
-    for _, text in pairs:
-        print(" ".join(text.splitlines()), flush=True)
+    rewrite_file(run, file, output, num_beams, **reading)
 
 
 def compare(runs: Sequence[str]) -> None:
@@ -138,7 +100,7 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
             "--" + name.replace("_", "-"), help=one.metadata["help"], **{"metavar": "X"} | shape
         )
 
-# %% ../nbs/library/runs/command_line.ipynb #02109083
+# %% ../nbs/library/runs/command_line.ipynb #3e1b01d5
 def parser() -> argparse.ArgumentParser:
     "The parser of all four commands."
     top = _Parser("pprlib", description="Train a text-to-text model toward the metric you care about.")
@@ -149,7 +111,7 @@ def parser() -> argparse.ArgumentParser:
         own[name].set_defaults(command=command)
     _add_settings(own["train"], NAMES)
     for name in ("generate", "evaluate"):
-        own[name].add_argument("run", help="a run's folder, or a saved model")
+        own[name].add_argument("run", help="a run's folder, a saved model or a name on the Hub")
         _add_settings(own[name], ["source_column", "encoding"])
     own["generate"].add_argument("file", nargs="?", help="any data file; by default, standard input")
     own["generate"].add_argument(
@@ -172,7 +134,7 @@ def parser() -> argparse.ArgumentParser:
     own["compare"].add_argument("runs", nargs="+", help="two or more folders from train or evaluate")
     return top
 
-# %% ../nbs/library/runs/command_line.ipynb #ff3ad2e1
+# %% ../nbs/library/runs/command_line.ipynb #929b1d0c
 def _explain(error: Exception) -> str | None:
     frames = [
         (frame, line)
@@ -180,7 +142,8 @@ def _explain(error: Exception) -> str | None:
         if str(frame.f_globals.get("__name__")).startswith("pprlib_user_")
     ]
     if frames:
-        return f"{frames[-1][0].f_code.co_filename}, line {frames[-1][1]}: {type(error).__name__}: {error}"
+        cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
+        return f"{frames[-1][0].f_code.co_filename}, line {frames[-1][1]}: {cause}"
     if isinstance(error, SyntaxError):
         return f"{error.filename}, line {error.lineno}: {error.msg}"
     return str(error) if isinstance(error, ValueError | OSError | FloatingPointError) else None
@@ -190,14 +153,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit status."
     options = vars(parser().parse_args(arguments))
     command = options.pop("command")
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     os.environ.setdefault("MPLBACKEND", "agg")
     try:
         command(**options)
     except KeyboardInterrupt:
-        print(
-            "\nStopped." + " The same command resumes from the last checkpoint." * (command is train),
-            file=sys.stderr,
-        )
+        resumes = " The same command resumes from the last checkpoint." * (command is train)
+        goes_on = " The same command goes on from the finished rows." * bool(options.get("output"))
+        print(f"\nStopped.{resumes}{goes_on}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -205,7 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (message := _explain(error)) is None or os.environ.get("PPRLIB_TRACEBACK"):
             raise
-        print(f"pprlib: {message}", file=sys.stderr)
+        print(harmless(f"pprlib: {message}"), file=sys.stderr)
         return 1
     return 0
 

@@ -140,3 +140,21 @@ def test_help_and_typing_mistakes_load_no_torch(arguments, status, message):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == status and message in done.stdout + done.stderr
     assert "Traceback" not in done.stderr and " torch" not in done.stderr
+
+
+def test_a_run_is_a_model_and_knows_its_own_rows(saved, rows, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / r"$\bad$.py").write_text(TRL_REWARD)
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = {"dataset": "a.jsonl", "utility": r"$\bad$.py:reward", "beam_sizes": 1}
+    for model, folder in [(saved("t5"), "first"), ("first", "second")]:
+        asked = {"model": model, "output_dir": folder, "max_steps": 2, "max_new_tokens": 3, "train_size": 11}
+        assert main(["train", *flags(data | asked)]) == 0
+    assert main(["evaluate", "second", *flags(data)]) == 0
+    assert "trained on 11 of these 24 rows" in capsys.readouterr().err
+
+
+def test_a_model_on_the_hub_can_be_evaluated(downloaded, data_folder, capsys):
+    asked = {"dataset": data_folder, "utility": "chrf", "beam_sizes": 1}
+    assert main(["evaluate", downloaded("google-t5/t5-small"), *flags(asked)]) == 0
+    assert "chrf on 4 test examples" in capsys.readouterr().err

@@ -188,8 +188,8 @@ FINE = b'{"source": "fine", "id": 1}\n'
     "name, content, message",
     [
         ("a.jsonl", FINE + b"{oops", "line 2 is not JSON"),
-        ("a.jsonl", FINE + b"[" * 100_000, "line 2.*nested over 100"),
-        ("a.json", b"[" * 101 + b"]" * 101, "nested over 100"),
+        ("a.jsonl", FINE + b"[" * 100_000, "line 2.*nested over 63"),
+        ("a.json", b"[" * 101 + b"]" * 101, "nested over 63"),
         ("a.jsonl", FINE + b'["a"]', "line 2.*not an object"),
         ("a.jsonl", FINE + b'{"source": "a", "references": [1]}', "line 2.*list of texts"),
         ("a.jsonl", FINE + b'{"source": "a", "id": "x"}', "column 'id'"),

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import random
 import signal
 import subprocess
 import sys
@@ -143,3 +144,69 @@ def test_ctrl_c_after_the_training_repeats_none_of_it(command, tmp_path, capsys,
         patch.setattr(results, "decode_all", lambda *args: signal.raise_signal(signal.SIGINT))
         assert main(command("run", **both)) == 130 and "same command resumes" in capsys.readouterr().err
     assert_same_run(tmp_path, command, **both)
+
+
+def zeroed(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
+DAMAGE = [
+    lambda folder: None,
+    lambda folder: (folder / "pprlib.json").write_text(""),
+    lambda folder: zeroed(folder / "model.safetensors"),
+    lambda folder: zeroed(folder / "optimizer.pt"),
+    lambda folder: (folder / "trainer_state.json").unlink(),
+]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_run_that_is_stopped_moved_and_damaged_ends_as_an_unbroken_one(
+    command, tmp_path, monkeypatch, seed
+):
+    step, more = random.Random(seed).choice([2, 4, 6, 8]), {"seed": seed, "max_new_tokens": 4}
+    with monkeypatch.context() as patch:
+        stop_after(patch, step)
+        assert main(command("elsewhere", **more)) == 130
+    (tmp_path / "elsewhere").rename(tmp_path / "run")
+    DAMAGE[seed % len(DAMAGE)](tmp_path / f"run/checkpoints/ppr/checkpoint-{step}")
+    assert main(command("run", **more)) == main(command("unbroken", **more)) == 0
+    folders = [tmp_path / "run", tmp_path / "unbroken"]
+    torch.testing.assert_close(
+        *(load_file(one / "model/model.safetensors") for one in folders), atol=0, rtol=0
+    )
+    resumed, unbroken = (json.loads((one / "results.json").read_text()) for one in folders)
+    assert resumed["best_step"] == unbroken["best_step"]
+    assert resumed["log"][-1]["train_loss"] == pytest.approx(unbroken["log"][-1]["train_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("change", ["metric", "best"])
+def test_the_best_is_chosen_again_when_it_no_longer_stands(command, tmp_path, monkeypatch, capsys, change):
+    def metric(body):
+        (tmp_path / "u.py").write_text(
+            f"def f(completions, trainer_state):\n    return [{body}] * len(completions)"
+        )
+
+    more = {"utility": f"{tmp_path}/u.py:f", "recipe": "paper", "max_new_tokens": 4}
+    metric("100 - abs(trainer_state.global_step - 2)")
+    with monkeypatch.context() as patch:
+        stop_after(patch, 6)
+        assert main(command("run", **more)) == 130
+    if change == "metric":
+        metric("trainer_state.global_step / 8")
+    else:
+        zeroed(tmp_path / "run/checkpoints/ppr/checkpoint-2/model.safetensors")
+    assert main(command("run", **more)) == 0 and "scored again" in capsys.readouterr().err
+    assert json.loads((tmp_path / "run/results.json").read_text())["best_step"] == (
+        8 if change == "metric" else 4
+    )
+
+
+def test_another_model_under_the_same_name_is_refused(command, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        stop_after(patch, 2)
+        assert main(command("run", max_new_tokens=4)) == 130
+    tiny_model("t5", seed=1, sharp=False).save_pretrained(tmp_path / "start")
+    assert (
+        main(command("run", max_new_tokens=4)) == 1
+        and "another model (its contents" in capsys.readouterr().err
+    )

@@ -28,11 +28,11 @@ def named(kind: str, *names: str) -> Callable[[Thing], Thing]:
 
     return remember
 
-# %% ../../nbs/library/core/names.ipynb #ec77f841
+# %% ../../nbs/library/core/names.ipynb #3676e9fe
 @cache
 def names_of(kind: str) -> dict[str, str]:
     "Each name of this kind, in alphabetical order, with the module that declares it."
-    package, found = Path(pprlib.__file__).parent, {}
+    package, found = Path(pprlib.__file__).parent, dict[str, Any]()
     for path in package.glob("*/*.py"):
         for names in re.findall(rf'^@named\("{kind}", (.*)\)$', path.read_text("utf-8"), re.MULTILINE):
             found |= dict.fromkeys(re.findall('"(.*?)"', names), f"pprlib.{path.parent.name}.{path.stem}")

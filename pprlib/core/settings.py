@@ -63,7 +63,7 @@ def defaults_of(settings: Any, recipe: str) -> dict[str, Any]:
     "The defaults of a dataclass that depend on the recipe."
     return {one.name: f.by_recipe[recipe == "paper"] for one, f in declared(settings) if f.by_recipe}
 
-# %% ../../nbs/library/core/settings.ipynb #be14c627
+# %% ../../nbs/library/core/settings.ipynb #f218a5c3
 @dataclass
 class CommonSettings:
     prefix: str | None = setting("put before each source; by default the model's own, or the task's")
@@ -80,6 +80,9 @@ class CommonSettings:
     )
     learning_rate: float = setting(
         "at the start; by default it suits the model", by_recipe=(5e-5, 5e-5), least=0
+    )
+    max_length: int | None = setting(
+        "the most tokens that the model reads; by default its own limit", kw_only=True, least=4
     )
     system_prompt: str | None = setting("for a chat model, where a row has none of its own", kw_only=True)
     lora: bool = setting("trains a LoRA adapter, and not the model's own weights", False, kw_only=True)

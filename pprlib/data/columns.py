@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SOURCES', 'REFERENCES', 'LABELS', 'plain', 'Naming', 'roles', 'examples_from']
 
-# %% ../../nbs/library/data/columns.ipynb #40b6e6e7
+# %% ../../nbs/library/data/columns.ipynb #1598d3c9
 import ast
 import re
 from collections import Counter
@@ -16,6 +16,7 @@ from typing import Any
 
 from ..core.checks import notice
 from .examples import as_example
+from .layouts import with_chats, with_instruction
 from ..metrics.utility import is_chat
 
 SOURCES = re.compile(
@@ -28,6 +29,8 @@ REFERENCES = re.compile(
 )
 LABELS = re.compile("label|(is)?duplicate|isparaphrase|quality")
 _CHATS = ("prompt", "messages", "conversation", "conversations", "chat")
+_NO_REFERENCE = ("instruction", "input", "context", "system", "constraints")
+_LIKE_A_REFERENCE = re.compile("^ref|reference|target|gold|correct|simpl|expected|rewri|highlight")
 _OURS = ("source", "references", "messages")
 
 
@@ -35,7 +38,7 @@ def plain(name: Any) -> str:
     "A column's name, as it is compared."
     return re.sub(r"[\W_]", "", str(name).casefold())
 
-# %% ../../nbs/library/data/columns.ipynb #67571bd9
+# %% ../../nbs/library/data/columns.ipynb #10b209d2
 @dataclass(frozen=True)
 class Naming:
     "The columns that the user named. Commas part several references. A reference or label may be `none`."
@@ -45,7 +48,9 @@ class Naming:
     label: str | None = None
 
     def could_be_source(self, name: Any) -> bool:
-        return plain(name) == plain(self.source) if self.source else bool(SOURCES.fullmatch(plain(name)))
+        if self.source:
+            return plain(name) == plain(self.source)
+        return plain(name) == "instruction" or bool(SOURCES.fullmatch(plain(name)))
 
 
 def _named(asked: str, names: Sequence[str], option: str, where: str) -> list[str]:
@@ -124,22 +129,54 @@ def _example(source: Any, cells: Sequence[Any], extra: dict[str, Any], where: st
         extra["constraints"] = _as_list(words) if words.startswith("[") else re.split("[,;|]", words)
     return as_example(example | extra, where)
 
-# %% ../../nbs/library/data/columns.ipynb #84c79b9a
+# %% ../../nbs/library/data/columns.ipynb #f0503487
+def _roles_in(
+    first: dict[str, Any], names: list[str], naming: Naming, where: str
+) -> tuple[str, list[str], list[str]]:
+    chats = [name for name in names if plain(name) in _CHATS and is_chat(first.get(name))]
+    if chats and not naming.source and not {"source", "references"} <= set(names):
+        naming = replace(naming, source=min(chats, key=lambda name: _CHATS.index(plain(name))))
+    try:
+        source, references, labels = roles(names, naming, where)
+    except ValueError as error:
+        inner = [f"{name}.{key}" for name, cell in first.items() if isinstance(cell, dict) for key in cell]
+        raise ValueError(
+            f"{error} Inner columns can be named too: {_listed(inner)}." if inner else error
+        ) from None
+    if not naming.reference and "references" not in names:
+        spare = [name for name in names if name not in (source, *references, *_NO_REFERENCE)]
+        texts = {name: cell for name in spare if isinstance(cell := first.get(name), str) and not references}
+        wordy = {name for name, cell in texts.items() if len(cell.split()) > 3}
+        if unused := [name for name in spare if name in wordy or _LIKE_A_REFERENCE.search(plain(name))]:
+            notice(f"{where}: {_listed(unused)} may hold references, but only reference_column makes it so.")
+    return source, references, labels
+
+# %% ../../nbs/library/data/columns.ipynb #5b5b41e6
 def examples_from(
-    records: Iterable[tuple[str, dict[str, Any]]], naming: Naming, where: str, kept_too: list[str]
+    records: Iterable[tuple[str, dict[str, Any]]],
+    naming: Naming,
+    where: str,
+    kept_too: list[str],
+    blanks: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Checked examples from rows with any column names. Each row comes with its place, such as `line 7`.
 
     The columns that give the source and references stay as well, and their names are added to `kept_too`.
+    A row with no source is dropped, unless `blanks` keeps it.
     """
-    rows, dropped, unpaired = list(records), Counter[str](), 0
+    rows, dropped, unpaired = [(place, with_chats(row)) for place, row in records], Counter[str](), 0
     if not rows:
         return
     names = list(dict.fromkeys(name for _, row in rows for name in row))
-    chats = [name for name in names if plain(name) in _CHATS and is_chat(rows[0][1].get(name))]
-    if chats and not naming.source and not {"source", "references"} <= set(names):
-        naming = replace(naming, source=min(chats, key=lambda name: _CHATS.index(plain(name))))
-    source, references, labels = roles(names, naming, where)
+    sources = {name for name in names if SOURCES.fullmatch(plain(name))}
+    if (
+        "instruction" in names
+        and not naming.source
+        and sources <= {"input"} | ({"text"} if "output" in names else set())
+    ):
+        rows, names = [(place, with_instruction(row)) for place, row in rows], [*names, "source"]
+        naming = replace(naming, source="source")
+    source, references, labels = _roles_in(rows[0][1], names, naming, where)
     if labels and not naming.label and all(_truth(row.get(labels[0])) is None for _, row in rows):
         labels = []
     others = {
@@ -151,14 +188,14 @@ def examples_from(
     kept_too.extend(also)
     for place, row in rows:
         text = row.get(source)
-        if text is None or (isinstance(text, str) and not text.strip()):
+        extra = {new: row.get(old) for old, new in others.items()} | {name: row.get(name) for name in also}
+        if (blank := text is None or (isinstance(text, str) and not text.strip())) and blanks:
+            yield {"source": "", "references": []} | extra
+        elif blank:
             dropped["with no source"] += 1
         elif labels and not (kept := _kept(row.get(labels[0]), labels[0], f"{where}, {place}")):
             dropped["with no label" if kept is None else "labelled as no paraphrase"] += 1
         else:
-            extra = {new: row.get(old) for old, new in others.items()} | {
-                name: row.get(name) for name in also
-            }
             example = _example(text, [row.get(name) for name in references], extra, f"{where}, {place}")
             unpaired += bool(references) and not example["references"]
             yield example

@@ -83,8 +83,8 @@ def renamed(split: Dataset) -> list[str]:
     keys = split.info.supervised_keys
     return keys.output.splitlines() if keys else []
 
-# %% ../../nbs/library/data/examples.ipynb #a5112a84
-def with_held_out(data: Dataset | DatasetDict) -> DatasetDict:
+# %% ../../nbs/library/data/examples.ipynb #5554e4f8
+def with_held_out(data: Dataset | DatasetDict, aloud: bool = True) -> DatasetDict:
     "All three splits, the missing ones cut from the training data."
     splits = dict(data) if isinstance(data, DatasetDict) else {"train": data}
     if "train" not in splits:
@@ -102,7 +102,7 @@ def with_held_out(data: Dataset | DatasetDict) -> DatasetDict:
         home = {key: missing[place // size] for place, key in enumerate(distinct[: size * len(missing)])}
         for name in ["train", *missing]:
             splits[name] = whole.select([i for i, key in enumerate(keys) if home.get(key, "train") == name])
-        notice(
-            f"Held out from the training data: {', '.join(f'{len(splits[n])} {n} rows' for n in missing)}."
-        )
+        if aloud:
+            counts = ", ".join(f"{len(splits[name])} {name} rows" for name in missing)
+            notice(f"Held out from the training data: {counts}.")
     return DatasetDict({name: splits[name] for name in SPLITS})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_DEPTH', 'parse', 'as_record', 'json_records']
 
-# %% ../../nbs/library/data/json_files.ipynb #a908247e
+# %% ../../nbs/library/data/json_files.ipynb #6c7dd407
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from .columns import Naming
 from .tables import Record
 from .text_files import lines_of
 
-MAX_DEPTH = 100
+MAX_DEPTH = 63  # the most that Arrow can hold
 
 # %% ../../nbs/library/data/json_files.ipynb #e96f494e
 def _too_deep(value: Any) -> bool:
@@ -60,7 +60,7 @@ def as_record(place: str, item: Any, naming: Naming, where: Any) -> Record:
             item |= {f"{outer}.{name}": value for name, value in item.pop(outer).items()}
     return place, item
 
-# %% ../../nbs/library/data/json_files.ipynb #e7739dea
+# %% ../../nbs/library/data/json_files.ipynb #df5fdbda
 def _coco(annotations: list[Any], path: Path) -> list[dict[str, Any]]:
     captions = defaultdict(list)
     for number, one in enumerate(annotations, 1):
@@ -74,7 +74,8 @@ def _coco(annotations: list[Any], path: Path) -> list[dict[str, Any]]:
 
 def _is_chat(value: Any) -> bool:
     return bool(value and isinstance(value, list)) and all(
-        isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value
+        isinstance(turn, dict) and ({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn))
+        for turn in value
     )
 
 

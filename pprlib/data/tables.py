@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cells', 'Record', 'header_strength', 'records_of', 'delimited', 'workbook']
 
-# %% ../../nbs/library/data/tables.ipynb #d68125b2
+# %% ../../nbs/library/data/tables.ipynb #6502f008
 import csv
 import html
 import re
@@ -21,6 +21,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from ..core.checks import check_choice, notice
 from .columns import LABELS, REFERENCES, Naming, plain
 from .examples import MAX_TEXT
+from .text_files import unpacked
 
 Cells = tuple[int, list[str]]  # a line's number, and its cells
 Record = tuple[str, dict[str, Any]]
@@ -38,7 +39,7 @@ def header_strength(cells: Sequence[str], naming: Naming) -> tuple[int, int]:
 def _is_sentence(cell: str) -> bool:
     return len(cell.split()) > 4 or cell.rstrip("\"'”").endswith((".", "?", "!", "。", "？"))
 
-# %% ../../nbs/library/data/tables.ipynb #1300922e
+# %% ../../nbs/library/data/tables.ipynb #a9b19eb8
 def _header(rows: Sequence[Cells], naming: Naming, where: str) -> tuple[int, list[str]]:
     strengths = [header_strength(cells, naming) for _, cells in rows[:_TOP]]
     at, (known, width) = strengths.index(max(strengths)), max(strengths)
@@ -50,6 +51,9 @@ def _header(rows: Sequence[Cells], naming: Naming, where: str) -> tuple[int, lis
             )
         return at + 1, rows[at][1]
     if (naming.source or "").isdigit():
+        if header_strength(first := rows[0][1], Naming())[0] > 1:  # a header all the same
+            asked = f"{naming.source},{naming.reference},{naming.label}".replace(" ", "").split(",")
+            return 1, [str(n) if str(n) in asked else name for n, name in enumerate(first, 1)]
         return 0, [str(number + 1) for number in range(max(len(cells) for _, cells in rows))]
     number, first = rows[0]
     if not naming.source and len(first) <= 2 and all(map(_is_sentence, first)):
@@ -133,7 +137,26 @@ def _whole_lines(lines: Sequence[str]) -> list[Cells]:
             return rows
     return [(number, [line]) for number, line in enumerate(lines, 1)]
 
-# %% ../../nbs/library/data/tables.ipynb #6112703a
+# %% ../../nbs/library/data/tables.ipynb #091cf4c1
+_OF_SENTENCES = re.compile(
+    r"|\.(te?xt|list|[a-z]{2}|\d+|source|src|orig|complex|target|tgt|ref\d*|simp(le)?|train|dev|valid|test)"
+)
+
+
+def _heads_a_table(top: Sequence[str], separator: str) -> bool:
+    at = max(range(len(top)), key=lambda place: header_strength(top[place].split(separator), Naming()))
+    below = [separator in line for line in top[at + 1 :]]
+    return not any(map(_is_sentence, top[at].split(separator))) and sum(below) >= 0.7 * len(below)
+
+
+def _sentences(lines: Sequence[str], ending: str, where: str) -> Iterator[Record]:
+    if not _OF_SENTENCES.fullmatch(ending):
+        raise ValueError(
+            f"{where}: the format {ending} is unknown. If each line is a source, rename it to .txt."
+        )
+    return ((f"line {n}", {"source": line.strip()}) for n, line in enumerate(lines, 1) if line.strip())
+
+# %% ../../nbs/library/data/tables.ipynb #25ac4196
 def delimited(lines: Sequence[str], naming: Naming, path: Path) -> Iterator[Record]:
     "The rows of a CSV, TSV or plain text file."
     top, where = list(islice(filter(str.strip, lines), _TOP)), str(path)
@@ -144,19 +167,20 @@ def delimited(lines: Sequence[str], naming: Naming, path: Path) -> Iterator[Reco
         for separator in "\t,;|"
     }
     separator = max(strengths, key=strengths.__getitem__)
-    (known, width), prose = strengths[separator], path.suffix.lower() not in (".csv", ".tsv", ".tab")
+    ending = unpacked(path).suffix.lower()
+    (known, width), prose = strengths[separator], ending not in (".csv", ".tsv", ".tab")
     tabs = sum("\t" in line.strip() for line in top) > len(top) / 2
-    if prose and not tabs and not naming.source and known < 2:
-        return ((f"line {n}", {"source": line.strip()}) for n, line in enumerate(lines, 1) if line.strip())
+    if prose and not tabs and not naming.source and (known < 2 or not _heads_a_table(top, separator)):
+        return _sentences(lines, ending, where)
     if not known:
-        separator = "\t" if tabs or path.suffix.lower() != ".csv" else max(",;", key="".join(top).count)
+        separator = "\t" if tabs or ending != ".csv" else max(",;", key="".join(top).count)
         if not naming.source and separator != "\t" and not _is_regular(top, separator):
             width = 1
     elif width == 1 and any(
         len(line.split(separator)) > 1 and header_strength(line.split(separator), naming)[0] for line in top
     ):
         width = 2  # empty columns stand beside it
-    if width == 1 and path.suffix.lower() == ".csv":
+    if width == 1 and ending == ".csv":
         return records_of(_whole_lines(lines), naming, where)
     table = (
         _tabbed(lines, where)
@@ -192,7 +216,7 @@ def _tweets(lines: Sequence[str], where: str) -> Iterator[Record]:
                 {"source": source, "references": reference, "label": label, "votes": int(votes[1])},
             )
 
-# %% ../../nbs/library/data/tables.ipynb #f937df26
+# %% ../../nbs/library/data/tables.ipynb #f62c26c9
 def _text(cell: Any) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).replace("\r\n", "\n")
 
@@ -206,7 +230,9 @@ def workbook(path: Path, sheet: str | None, naming: Naming) -> Iterator[Record]:
             sheets = {name: book.get_sheet_by_name(name) for name in ([sheet] if sheet else book.sheet_names)}
             tables = {
                 name: [
-                    (n, list(map(_text, row))) for n, row in enumerate(cells.to_python(), cells.start[0] + 1)
+                    (n, list(map(_text, row)))
+                    for n, row in enumerate(cells.iter_rows(), 1)
+                    if row.count("") < len(row)
                 ]
                 for name, cells in sheets.items()
                 if cells.start is not None

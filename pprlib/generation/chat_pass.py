@@ -28,7 +28,7 @@ from ..tree.flat import flatten
 
 CHAT_FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")  # SmolLM2 is a Llama
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #2e0d6c9a
+# %% ../../nbs/fast/07_chat_pass.ipynb #c4ec2b1f
 @dataclass(frozen=True)
 class Layout:
     "A stem, and then a part for each source, in one row."
@@ -48,7 +48,7 @@ def layout_of(prompts: Sequence[Tokens], nodes: Sequence[Node], device: torch.de
     columns = zip(*(prompts[source][:-1] for source in asked), strict=False)
     tokens = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
     stem, positions = len(tokens), list(range(len(tokens)))
-    sizes, biases, index = [stem], [], {}
+    sizes, biases, index = [stem], [], dict[Node, int]()
     for source, prefixes in asked.items():
         tree, (*trunk, root) = flatten(prefixes), prompts[source]
         tokens += trunk[stem:]

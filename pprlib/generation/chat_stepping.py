@@ -33,7 +33,7 @@ def read_prompts(model: Any, input_ids: Tensor, attention_mask: Tensor) -> tuple
     states = row_states(model, layout.tokens, layout.positions, attend)
     return states[list(layout.index.values())], caches
 
-# %% ../../nbs/fast/08_chat_stepping.ipynb #a2d343b2
+# %% ../../nbs/fast/08_chat_stepping.ipynb #7f452534
 class GrowingChat:
     "A decoder-only model's state while beams grow. It starts with one beam for each source."
 
@@ -77,5 +77,5 @@ class GrowingChat:
         queries = q.new_zeros(sources, beams, q.shape[1], q.shape[3]).index_put_(slots, q[0].transpose(0, 1))
         grouped = queries.transpose(1, 2).reshape(sources, cache.shape[2], -1, q.shape[3])
         bias = bias.to(q.dtype).repeat(1, 1, grouped.shape[2] // beams, 1)
-        mixed = F.scaled_dot_product_attention(grouped, *cache, bias, **options)
+        mixed = F.scaled_dot_product_attention(grouped, cache[0], cache[1], bias, **options)
         return mixed.reshape(sources, -1, beams, q.shape[3]).transpose(1, 2)[slots][None]

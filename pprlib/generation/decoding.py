@@ -14,11 +14,15 @@ from ..metrics.utility import Row
 
 Result = TypeVar("Result")
 
-# %% ../../nbs/library/generation/decoding.ipynb #8077b646
+# %% ../../nbs/library/generation/decoding.ipynb #9bb37120
 def batches(rows: Sequence[Row], size: int) -> list[list[int]]:
     "The rows' indices, in batches of like length."
-    order = sorted(range(len(rows)), key=lambda index: len(rows[index]["source"]))
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    found: list[list[int]] = []
+    for length, index in sorted((len(row["source"]), index) for index, row in enumerate(rows)):
+        if not found or len(found[-1]) >= min(size, max(8, size * 256 // max(1, length))):
+            found.append([])
+        found[-1].append(index)
+    return found
 
 
 def in_batches(work: Callable[[list[Row]], Sequence[Result]], rows: Sequence[Row], size: int) -> list[Result]:
@@ -28,9 +32,9 @@ def in_batches(work: Callable[[list[Row]], Sequence[Result]], rows: Sequence[Row
         found.update(zip(indices, work([rows[index] for index in indices]), strict=True))
     return [found[index] for index in range(len(rows))]
 
-# %% ../../nbs/library/generation/decoding.ipynb #0f4912d3
+# %% ../../nbs/library/generation/decoding.ipynb #c756eb14
 def generate(
-    generator: Generator, rows: Sequence[Row], count: int = 1, sample: bool = False
+    generator: Generator, rows: Sequence[Row], count: int = 1, sample: bool = False, at_once: int = 128
 ) -> list[list[Output]]:
     "For each row, `count` beams with the best first, or `count` unbiased samples."
 
@@ -38,4 +42,6 @@ def generate(
         found = generator.candidates(generator.encode(some), count, sample)
         return [list(map(generator.text, own)) for own in found]
 
-    return in_batches(work, rows, max(1, min(generator.rows_at_once, 2 * generator.rows_at_once // count)))
+    return in_batches(
+        work, rows, max(1, min(at_once, generator.rows_at_once, 2 * generator.rows_at_once // count))
+    )

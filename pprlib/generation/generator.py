@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batch', 'model_input', 'Output', 'Generator']
 
-# %% ../../nbs/library/generation/generator.ipynb #8f7a0e5e
+# %% ../../nbs/library/generation/generator.ipynb #f84a961f
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..core.checks import notice
 from ..core.pretrained import token_limit, tokenize
 from . import plain, search
 from .conventions import conventions
@@ -40,7 +41,7 @@ class Output(str):
     tokens: Tokens
     raw: str
 
-# %% ../../nbs/library/generation/generator.ipynb #0001ff96
+# %% ../../nbs/library/generation/generator.ipynb #4e147547
 @dataclass(frozen=True)
 class Generator:
     "An encoder-decoder with its tokenizer and prefix. With `fast=False` it always uses the plain recipe."
@@ -60,12 +61,19 @@ class Generator:
 
     def check(self, rows: Sequence[Row], where: str) -> None:
         "Raise if a row can't be read. An encoder-decoder cuts a long one instead, with a notice."
+        most = token_limit(self.tokenizer, self.model.config)
+        long = (text for text in map(self._input, rows) if len(text.encode()) + 2 > most)
+        if cut := sum(len(self.tokenizer(text, verbose=False)["input_ids"]) > most for text in long):
+            notice(
+                f"{where}: {cut} of {len(rows)} sources are cut to {most} tokens. max_length sets that limit."
+            )
+
+    def _input(self, row: Row) -> str:
+        return model_input(row, self.prefix, self.tokenizer.eos_token or self.tokenizer.sep_token or " ")
 
     def encode(self, rows: Sequence[Row]) -> Batch:
         most = token_limit(self.tokenizer, self.model.config)
-        ids = tokenize(
-            self.tokenizer, [model_input(row, self.prefix, self.tokenizer.eos_token) for row in rows], most
-        )
+        ids = tokenize(self.tokenizer, list(map(self._input, rows)), most)
         skipped = len(self.tokenizer.tokenize(self.prefix.strip()))
         return self._batch(ids, [min(self._limit(len(one) - skipped), most) for one in ids])
 
@@ -80,7 +88,8 @@ class Generator:
     def targets(self, texts: Sequence[str]) -> list[Tokens]:
         "Texts as the tokens that the model would generate for them."
         ids = tokenize(self.tokenizer, texts, token_limit(self.tokenizer, self.model.config), target=True)
-        return [tuple(one) for one in ids]
+        ends = conventions(self.model).ends  # some tokenizers add none, and the model would never stop
+        return [tuple(one) if one and one[-1] in ends else (*one, ends[0]) for one in ids]
 
     def _spell(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True)

@@ -73,7 +73,17 @@ def persist(what: str, send: Callable[[list[Any]], list[Any]], items: Sequence[A
         f"The first cause: {_problem(answers[waiting[0]])}"
     )
 
-# %% ../../nbs/library/mbrpg/search_server.ipynb #3534a4b6
+# %% ../../nbs/library/mbrpg/search_server.ipynb #559a042b
+def _hint(error: Exception) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "Its certificate is not trusted. If it is the right one, name its file in SSL_CERT_FILE"
+    if getattr(error, "status_code", None) not in (401, 403):
+        return "Check that it is running"
+    if os.environ.get("PPRLIB_SEARCH_API_KEY"):
+        return "It rejected the key in PPRLIB_SEARCH_API_KEY"
+    return "Set PPRLIB_SEARCH_USER and PPRLIB_SEARCH_PASSWORD"
+
+
 def _index(client: Any, name: str, sentences: list[tuple[int, str]]) -> list[Any]:
     lines = [
         ({"index": {"_id": place}}, {"words": " ".join(terms(text)), "place": place})
@@ -95,7 +105,7 @@ def _search(client: Any, name: str, queries: Sequence[str], k: int) -> list[Hits
     answers = persist("queries", send, queries)
     return [[(int(hit["_id"]), hit["_score"]) for hit in answer["hits"]["hits"]] for answer in answers]
 
-# %% ../../nbs/library/mbrpg/search_server.ipynb #2923e8e2
+# %% ../../nbs/library/mbrpg/search_server.ipynb #c3931529
 @contextmanager
 def server_search(url: str, pool: Sequence[str]) -> Iterator[Callable[[Sequence[str], int], list[Hits]]]:
     "A function like `Bm25(pool).search`, for as long as the block lasts."
@@ -120,9 +130,7 @@ def server_search(url: str, pool: Sequence[str]) -> Iterator[Callable[[Sequence[
             )
         yield partial(_search, client, name)
     except OpenSearchException as error:
-        refused = getattr(error, "status_code", None) in (401, 403)
-        hint = "Set PPRLIB_SEARCH_USER and PPRLIB_SEARCH_PASSWORD" if refused else "Check that it is running"
-        raise OSError(f"Can't use the search server at {url}. {hint}. The cause: {error}") from None
+        raise OSError(f"Can't use the search server at {url}. {_hint(error)}. The cause: {error}") from None
     finally:
         try:
             if made:

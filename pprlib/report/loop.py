@@ -21,7 +21,7 @@ STAGES = {
     "loss": "terms, plus\nthe anchor",
 }
 
-# %% ../../nbs/report/loop.ipynb #91c27979
+# %% ../../nbs/report/loop.ipynb #bc0cfd0c
 def loop_picture() -> Figure:
     "A box for each stage of a step, and an arrow back to the start."
     figure, ax = plt.subplots(figsize=(11, 2.1), layout="constrained")
@@ -33,8 +33,8 @@ def loop_picture() -> Figure:
     arrow = {"arrowstyle": "-|>", "color": "0.3", "shrinkA": 0, "shrinkB": 0}
     for left, right in pairwise(range(len(STAGES))):
         ax.annotate("", (right - 0.41, 0.5), (left + 0.41, 0.5), arrowprops=arrow)
-    for x, part in [(1, "1. explore"), (2, "2. score"), (4.5, "3. update")]:
-        ax.text(x, 1.12, part, ha="center", style="italic")
+    for middle, part in [(1, "1. explore"), (2, "2. score"), (4.5, "3. update")]:
+        ax.text(middle, 1.12, part, ha="center", style="italic")
     ax.plot([6, 6, 1], [0, -0.3, -0.3], color="0.3", lw=1)
     ax.annotate("", (1, 0), (1, -0.3), arrowprops=arrow)
     ax.text(3.5, -0.48, "the model changes, and proposes better candidates", ha="center", size=9)

@@ -49,12 +49,17 @@ def gleu(completions: Sequence[Any], text: Sequence[str], references: Sequence[A
     rows = [{"source": one, "references": own} for one, own in zip(text, references, strict=True)]
     return score(pprlib.Gleu(), rows, [turns[0]["content"].strip() for turns in completions])
 
-# %% ../../nbs/report/peers.ipynb #fc057f12
+# %% ../../nbs/report/peers.ipynb #90cb8dae
 def trainer_for(entry: Entry, folder: str) -> Any:
     "The trainer of an entry."
     model = load(AutoModelForCausalLM, entry.model, dtype=torch.float32)
     tokenizer = load(AutoTokenizer, entry.model)
-    shared = {"learning_rate": 5e-4, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    shared: dict[str, Any] = {
+        "learning_rate": 5e-4,
+        "bf16": False,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
     shared |= {"use_cpu": True, "activation_checkpointing": False}
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if entry.lora else None
     given = {"train_dataset": Dataset.from_list(list(entry.rows)), "processing_class": tokenizer}
@@ -111,7 +116,7 @@ def _trained(entry: Entry, every: float = 0) -> tuple[Any, Stopwatch]:
         trainer.train()
     return trainer, watch
 
-# %% ../../nbs/report/peers.ipynb #87e2efc4
+# %% ../../nbs/report/peers.ipynb #b5402a85
 def time_steps(entry: Entry) -> dict[str, Any]:
     "The seconds of each step, the share of groups that tied, and the peak memory of the process on Linux."
     trainer, watch = _trained(entry)
@@ -131,7 +136,7 @@ def race(entry: Entry, held_out: Sequence[Row], every: float) -> list[dict[str, 
     trainer, watch = _trained(entry, every)
     generator = load_generator(trainer.model, trainer.processing_class, max_new_tokens=TOKENS)
     rows = [row | {"source": row["text"], "messages": row["prompt"]} for row in map(dict, held_out)]
-    points = []
+    points: list[dict[str, Any]] = []
     for step, weights in watch.weights.items():
         trainer.model.load_state_dict(weights, strict=False)
         outputs = [text for (text,) in generate(generator, rows)]

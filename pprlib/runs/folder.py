@@ -32,8 +32,9 @@ def home() -> Path:
     places = [Path.cwd(), *Path.cwd().parents, Path(pprlib.__file__).resolve().parents[1]]
     return next((place for place in places if (place / "nbs/90_experiments.ipynb").is_file()), Path.cwd())
 
-# %% ../../nbs/library/runs/folder.ipynb #17622ea2
+# %% ../../nbs/library/runs/folder.ipynb #565a889f
 _MARK, _LOCK = "unfinished.json", ".lock"
+_LIVE = "is in use by a run that is still going"
 
 
 def _is_empty(folder: Path) -> bool:
@@ -51,23 +52,24 @@ def _obstacle(folder: Path, identity: Mapping[str, Any], reuse: bool) -> str | N
         return None if spare else f"holds an unfinished run with another {', '.join(changed)}"
     return None
 
-# %% ../../nbs/library/runs/folder.ipynb #c5bd0d09
+# %% ../../nbs/library/runs/folder.ipynb #792df89d
 class RunFolder:
     "A folder that this process alone may write to, until `release`."
 
     def __init__(self, path: Path, identity: Mapping[str, Any], asked: Sequence[str], reuse: bool = True):
         self.path, self._made, self._lock = path, not path.exists(), FileLock(path / _LOCK, timeout=0)
         obstacle = "is a file" if path.is_file() else _obstacle(path, identity, reuse)
-        if not obstacle:
+        if not obstacle or (path / _LOCK).is_file():
             path.mkdir(parents=True, exist_ok=True)
             try:
                 self._lock.acquire()
                 obstacle = _obstacle(path, identity, reuse)  # another run may have come between
             except Timeout:
-                obstacle = "is in use by a run that is still going"
+                obstacle = _LIVE
         if obstacle:
             self._lock.release()
-            raise FileExistsError(f"{path} {obstacle}. Choose another output_dir, or delete it.")
+            otherwise = "wait for it" if obstacle == _LIVE else "delete it"
+            raise FileExistsError(f"{path} {obstacle}. Choose another output_dir, or {otherwise}.")
         write_record(path / _MARK, {"run": identity, "asked": asked})
 
     def release(self, finished: bool = False) -> None:

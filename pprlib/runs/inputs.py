@@ -42,7 +42,7 @@ def function_in_file(spec: str, what: str = "utility") -> Any:
     )
     return getattr(module, name)
 
-# %% ../../nbs/library/runs/inputs.ipynb #ef1ae4e5
+# %% ../../nbs/library/runs/inputs.ipynb #2a7d256b
 class Utilities:
     "Builds utilities by name. Those that need a scorer share one."
 
@@ -69,7 +69,8 @@ class Utilities:
         offered = vars(self.settings) | {"kind": "rougeL" if name == "rouge" else name}
         options = {key: offered[key] for key in ("tokenize", "language_model", "kind") if key in wanted}
         options |= {"model": self.scorer} if "model" in wanted else {}
-        return found(**{key: value for key, value in options.items() if value is not None})
+        built: Any = found(**{key: value for key, value in options.items() if value is not None})
+        return built
 
 # %% ../../nbs/library/runs/inputs.ipynb #137a5c02
 def trainer_class(method: str) -> Any:
@@ -99,8 +100,8 @@ def config_for(settings: Settings, checkpoints: Path) -> Any:
     }
     return kind(**{f.name: named[f.name] for f in fields(kind) if named.get(f.name) is not None})
 
-# %% ../../nbs/library/runs/inputs.ipynb #9ac3918c
-def phases_of(settings: Settings) -> list[Settings]:
+# %% ../../nbs/library/runs/inputs.ipynb #b97560d7
+def phases_of(settings: Any) -> list[Settings]:
     "The settings of each trainer that a run goes through."
     if settings.method != "mbrpg+ppr":
         return [settings]

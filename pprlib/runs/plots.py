@@ -44,7 +44,7 @@ def learning_curve(log: Sequence[Mapping[str, float]], method: str) -> Figure:
     axes[0].legend()
     return figure
 
-# %% ../../nbs/library/runs/plots.ipynb #257f81b2
+# %% ../../nbs/library/runs/plots.ipynb #2d663b92
 def beam_curve(scores: Mapping[str, Mapping[str, float]], utility: str, ax: Any = None) -> Figure:
     "Each method's utility against beam size, as in the paper's Figure 5."
     ax = ax or plt.subplots(figsize=(5, 3.2), layout="constrained")[1]
@@ -55,7 +55,7 @@ def beam_curve(scores: Mapping[str, Mapping[str, float]], utility: str, ax: Any 
         ax.axhline(found["references"], color="black", ls=":", lw=1, label="references")
     ax.set_xscale("log", base=2)
     ax.set_xticks(sizes, map(str, sizes))
-    ax.set(xlabel="beam size", ylabel=utility)
+    ax.set(xlabel="beam size", ylabel=utility.replace("$", r"\$"))
     ax.legend()
     return ax.figure
 

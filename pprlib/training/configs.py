@@ -6,7 +6,7 @@
 __all__ = ['settle', 'MLEConfig', 'WarmingConfig', 'ExploringConfig', 'PPRConfig', 'MRTConfig', 'GRPOConfig', 'BRIOConfig',
            'MBRPGConfig', 'own_settings']
 
-# %% ../../nbs/library/training/configs.ipynb #bdb59e0c
+# %% ../../nbs/library/training/configs.ipynb #cee7cedd
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -28,13 +28,14 @@ from pprlib.core.settings import (
     defaults_of,
     recipe_for,
 )
+from .promises import check_fields
 
 # %% ../../nbs/library/training/configs.ipynb #2d6f057c
 def settle(config: Any, values: Mapping[str, Any]) -> None:
     "Give `values` to those fields of `config` that its user left open."
     vars(config).update({name: value for name, value in values.items() if name in config.left_open})
 
-# %% ../../nbs/library/training/configs.ipynb #e5b42ff1
+# %% ../../nbs/library/training/configs.ipynb #03636019
 @dataclass
 class MLEConfig(CommonSettings, TrainingArguments):
     "Settings of `MLETrainer`, and the base of the others."
@@ -42,6 +43,7 @@ class MLEConfig(CommonSettings, TrainingArguments):
     logging_steps: float = 10
     save_steps: float = 0.25
     save_total_limit: int | None = 2
+    per_device_eval_batch_size: int = 128
     dataloader_pin_memory: bool = False  # a batch is text
     explores: ClassVar[bool] = False  # whether the method learns from its own candidates
 
@@ -50,6 +52,7 @@ class MLEConfig(CommonSettings, TrainingArguments):
         self.recipe = recipe_for(vars(self))
         settle(self, defaults_of(self, self.recipe))
         check_settings(self)
+        check_fields(self)
         if self.minutes and (self.max_steps > 0 or self.warmup_steps or self.lr_scheduler_type != "linear"):
             raise ValueError(
                 "minutes decides the number of steps and the schedule, so it can't go with max_steps, "

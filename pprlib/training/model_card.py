@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['model_card', 'write_model_card']
 
-# %% ../../nbs/library/training/model_card.ipynb #1b9e7e2e
+# %% ../../nbs/library/training/model_card.ipynb #6ace5a97
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,33 @@ input, and give a chat model its template and any `system_prompt`.
 A model trained toward a metric can learn to game it. Read its outputs before you rely on them.
 """
 
-# %% ../../nbs/library/training/model_card.ipynb #16b5f30d
+# %% ../../nbs/library/training/model_card.ipynb #c9aefcf7
+def _code(value: Any) -> str:
+    "A value as code in a table's cell, whatever it holds."
+    text = repr(value).replace("|", r"\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return fence + text + fence
+
+
+def _hub_name(base: str) -> str | None:
+    "The name on the Hub of `base`, or if it was trained here, of the model that it came from."
+    if (card := Path(base, "README.md")).is_file() and base:
+        found = re.search(
+            r"^base_model: (\S+)$", card.read_text(encoding="utf-8", errors="replace"), re.MULTILINE
+        )
+        return found[1] if found else None
+    return None if not base or os.path.exists(base) else base
+
+
 def model_card(method: str, base: str, facts: Mapping[str, Any]) -> str:
     "The card of a model that `method` trained from the model `base`."
-    local = not base or os.path.exists(base)
-    origin = os.path.basename(os.path.abspath(base)) if local and base else base or "an unnamed model"
-    table = "".join(f"| {name} | `{value!r}` |\n" for name, value in facts.items() if value is not None)
+    hub = _hub_name(base)
+    origin = hub or (os.path.basename(os.path.abspath(base)) if base else "an unnamed model")
+    table = "".join(f"| {name} | {_code(value)} |\n" for name, value in facts.items() if value is not None)
     return (
-        f"{_HEAD}{'' if local else f'base_model: {base}{chr(10)}'}---\n\n"
-        f"# {origin}, trained with {method}\n\nTrained with pprlib {pprlib.__version__}.\n\n{_USE}\n"
-        f"| Training | |\n| --- | --- |\n{table}"
+        f"{_HEAD}{f'base_model: {hub}{chr(10)}' if hub else ''}---\n\n"
+        f"# {origin}, trained {'further ' * (hub not in (None, base))}with {method}\n\n"
+        f"Trained with pprlib {pprlib.__version__}.\n\n{_USE}\n| Training | |\n| --- | --- |\n{table}"
     )
 
 

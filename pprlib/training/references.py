@@ -48,7 +48,7 @@ def with_best_references(utility: Utility, rows: Sequence[Row], share: float = 0
 
     return [{**row, "references": best(row["references"])} for row in rows]
 
-# %% ../../nbs/library/training/references.ipynb #103f4ae1
+# %% ../../nbs/library/training/references.ipynb #1e3a57ed
 def reference_nll(generator: Generator, rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
     "The negative log-likelihood of each row's first reference, and its number of tokens."
     references = generator.targets([row["references"][0] for row in rows])
@@ -57,7 +57,7 @@ def reference_nll(generator: Generator, rows: Sequence[Row]) -> tuple[Tensor, li
     return -torch.stack([part.sum() for part in log_probs.split(lengths)]), lengths
 
 
-def reference_losses(generator: Generator, rows: Sequence[Row]) -> list[tuple[float, int]]:
+def reference_losses(generator: Generator, rows: Sequence[Row], at_once: int = 32) -> list[tuple[float, int]]:
     "The same for any number of rows, with dropout off, and shared among the processes."
 
     def losses(some: Sequence[Row]) -> list[tuple[float, int]]:
@@ -65,10 +65,10 @@ def reference_losses(generator: Generator, rows: Sequence[Row]) -> list[tuple[fl
         return list(zip(nll.tolist(), lengths, strict=True))
 
     with evaluating(generator.model):
-        return shared(lambda own: in_batches(losses, own, 32), rows)
+        return shared(lambda own: in_batches(losses, own, min(at_once, 32)), rows)
 
 
-def reference_loss(generator: Generator, rows: Sequence[Row]) -> float:
+def reference_loss(generator: Generator, rows: Sequence[Row], at_once: int = 32) -> float:
     "The mean negative log-likelihood of a token of the rows' first references."
-    nll, tokens = map(sum, zip(*reference_losses(generator, rows), strict=True))
+    nll, tokens = map(sum, zip(*reference_losses(generator, rows, at_once), strict=True))
     return nll / tokens

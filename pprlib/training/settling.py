@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HIGH_RATE', 'fitted_generator', 'SettlingTrainer']
 
-# %% ../../nbs/library/training/settling.ipynb #246a430a
+# %% ../../nbs/library/training/settling.ipynb #4fa2bde1
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,16 +17,16 @@ from transformers import AutoTokenizer, ProgressCallback
 from ..core.pretrained import load
 from ..core.settings import defaults_of
 from ..generation.adapters import with_adapter
-from ..generation.fitting import fitted_limit, tidies
+from ..generation.fitting import fitted_limit, keep_markers, tidies
 from ..generation.generator import Generator
 from ..generation.loading import config_of, load_generator, save_stamp, stamp_of, stamped
 from ..metrics.utility import Row
 from .budget import Budget, budget_for, rate_factor
-from .choosing import ChoosingTrainer
 from .configs import own_settings, settle
 from .progress import Progress
+from .resuming import ResumingTrainer
 
-# %% ../../nbs/library/training/settling.ipynb #ed6e202b
+# %% ../../nbs/library/training/settling.ipynb #83ee57e6
 HIGH_RATE = 5e-4
 
 
@@ -45,7 +45,12 @@ def fitted_generator(
     model: Any, tokenizer: Any, args: Any, rows: Sequence[Row], peft_config: Any = None
 ) -> Generator:
     "The generator to train on `rows`. Settles the fields of `args` that depend on it."
-    given = {"prefix": args.prefix, "fast": args.fast, "system_prompt": args.system_prompt}
+    given = {
+        "prefix": args.prefix,
+        "fast": args.fast,
+        "system_prompt": args.system_prompt,
+        "max_length": args.max_length,
+    }
     if args.recipe == "paper":
         generator = load_generator(model, tokenizer, max_new_tokens=args.max_new_tokens, **given)
     else:
@@ -54,14 +59,15 @@ def fitted_generator(
         limit = args.max_new_tokens or max(fitted_limit(generator, rows), generator.max_new_tokens or 0)
         generator = stamped(replace(generator, max_new_tokens=limit))
     generator.check(rows, "train_dataset")
+    keep_markers(generator, rows)
     generator = _adapted(generator, args, peft_config)
     if args.recipe != "paper" and ("t5" in generator.model.config.model_type or args.lora):
         settle(args, {"learning_rate": HIGH_RATE})
     settle(args, stamp_of(generator.model.config))
     return generator
 
-# %% ../../nbs/library/training/settling.ipynb #77812352
-class SettlingTrainer(ChoosingTrainer):
+# %% ../../nbs/library/training/settling.ipynb #98981fbb
+class SettlingTrainer(ResumingTrainer):
     "Keeps a budget in minutes, and resumes with the settings that it began with."
 
     _budget: Budget | None = None
@@ -97,7 +103,8 @@ class SettlingTrainer(ChoosingTrainer):
         return super().create_scheduler(num_training_steps, optimizer)
 
     def _save_more(self, folder: Path) -> dict[str, Any]:
-        return {"settings": own_settings(self.args), "budget": self._budget and asdict(self._budget)}
+        own = {"settings": own_settings(self.args), "budget": self._budget and asdict(self._budget)}
+        return super()._save_more(folder) | own
 
     def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
         stamped(self._generator)  # another trainer may share the model
@@ -109,6 +116,7 @@ class SettlingTrainer(ChoosingTrainer):
             card.write_bytes(earlier) if earlier else card.unlink(missing_ok=True)  # peft writes its own
 
     def _take_up(self, folder: Path, notes: dict[str, Any]) -> None:
+        super()._take_up(folder, notes)
         args, saved, tokenizer = self.args, stamp_of(config_of(folder)), load(AutoTokenizer, folder)
         if notes["settings"].get("lora", False) != args.lora:
             raise ValueError(f"{folder} was trained with lora={not args.lora}. Resume it the same way.")

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Texts', 'Rewriter', 'model_folder', 'load_model']
 
-# %% ../../nbs/library/training/trained.ipynb #5d72881f
+# %% ../../nbs/library/training/trained.ipynb #a7278dc7
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,14 +21,14 @@ from ..generation.loading import load_generator
 from ..metrics.utility import Row, Utility, check_needs, is_chat, score_beams
 from ..metrics.weighted import combined
 
-# %% ../../nbs/library/training/trained.ipynb #8ae725af
+# %% ../../nbs/library/training/trained.ipynb #f65a8907
 Texts = Iterable[str | Mapping[str, Any] | list[dict[str, Any]]]
 
 
 def _rows(texts: Texts) -> list[Row]:
     if isinstance(texts, str):
         raise TypeError("Pass a list of texts, not a single string: write [text].")
-    rows = [text if isinstance(text, Mapping) else {"source": text} for text in texts]
+    rows: list[Row] = [text if isinstance(text, Mapping) else {"source": text} for text in texts]
     for place, row in enumerate(rows):
         if is_chat(turns := row.get("source", row.get("prompt", row.get("messages")))):
             rows[place] = as_example({**row, "source": turns}, f"Item {place}")
@@ -66,13 +67,19 @@ class Rewriter:
         )
         return [str(next(best)) if row["source"] else "" for row in rows]
 
-# %% ../../nbs/library/training/trained.ipynb #f96a6026
-def model_folder(run: str | Path) -> Path:
-    "The model of a run's folder, or the folder itself if it is a saved model."
+# %% ../../nbs/library/training/trained.ipynb #1cb2c975
+def model_folder(run: str | Path) -> Path | str:
+    "The model of a run's folder, or the folder itself if it is a saved model, or a name on the Hub."
     folder = Path(run).expanduser()
     for place in (folder / "model", folder):
         if any(place.glob("*.safetensors")):
             return place
+    if (
+        re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(run))
+        and not folder.parent.exists()
+        and folder.parent.name != "runs"
+    ):
+        return str(run)
     if (folder / "unfinished.json").is_file():
         raise FileNotFoundError(f"The run in {folder} has no model yet. Repeat its command to finish it.")
     raise FileNotFoundError(
@@ -81,7 +88,11 @@ def model_folder(run: str | Path) -> Path:
 
 
 def load_model(run: str | Path) -> Rewriter:
-    "The model of a run, or one from `save_model`: call it with a list of texts."
-    generator = load_generator(model_folder(run), use_safetensors=True)
+    "The model of a run, one from `save_model` or one on the Hub: call it with a list of texts."
+    generator = load_generator(
+        model_folder(run),
+        t5_prefix="paraphrase: " if Path(run).expanduser().exists() else "",
+        use_safetensors=True,
+    )
     generator.model.to(best_device())
     return Rewriter(generator)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PlanningTrainer', 'SavingTrainer', 'MLETrainer']
 
-# %% ../../nbs/library/training/trainer.ipynb #8755acdf
+# %% ../../nbs/library/training/trainer.ipynb #a25a3d23
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from datasets import Dataset
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ..core.checks import notice
@@ -26,7 +28,8 @@ from ..losses.edges import Group, Term, edges_of, likelihood, nodes_of
 from ..metrics.trl import Logged
 from ..metrics.utility import Row, Utility, name_of
 from ..metrics.weighted import combined
-from .choosing import checked_rows, keeping_the_best
+from .checkpoints import readable
+from .choosing import keeping_the_best
 from .configs import MLEConfig, own_settings
 from .model_card import model_card, write_model_card
 from pprlib.training.parts import (
@@ -38,11 +41,13 @@ from pprlib.training.parts import (
     shares_of,
     through_forward,
 )
+from .promises import check_arguments, check_whole
 from .references import pick_references
+from .rows import checked_rows
 from .settling import SettlingTrainer, fitted_generator
 from .step import loss_of
 
-# %% ../../nbs/library/training/trainer.ipynb #03a01dc7
+# %% ../../nbs/library/training/trainer.ipynb #b2cbac54
 class PlanningTrainer(SettlingTrainer):
     "Plans each step with `_plan`, and puts the terms' edges to the model."
 
@@ -63,6 +68,12 @@ class PlanningTrainer(SettlingTrainer):
         shares = shares_of([[len(nodes_of(edges_of(own)))] for own in terms])
         return list(map(Plan, encoded, groups, as_one_batch(terms), (share for (share,) in shares)))
 
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        rows, name = train_dataset or self.train_dataset, self.args.length_column_name
+        if self.args.train_sampling_strategy not in ("random", "sequential"):
+            rows = Dataset.from_dict({name: [row.get(name) or len(row["source"]) for row in rows]})
+        return super()._get_train_sampler(rows)
+
     def get_batch_samples(self, *args: Any) -> tuple[list[dict[str, Any]], None]:
         samples, _ = super().get_batch_samples(*args)
         parts = [sample["rows"]() for sample in samples]
@@ -82,7 +93,7 @@ class PlanningTrainer(SettlingTrainer):
             self._logged.show_extras()
         super().log(logs, start_time)
 
-# %% ../../nbs/library/training/trainer.ipynb #f8e9c80b
+# %% ../../nbs/library/training/trainer.ipynb #9a9db08a
 class SavingTrainer(PlanningTrainer):
     "Saves a card with the model."
 
@@ -92,24 +103,39 @@ class SavingTrainer(PlanningTrainer):
             "training rows": len(self.train_dataset),
             "steps": self.state.global_step,
             "kept step": self.state.best_global_step,
+            f"its validation {self.args.metric_for_best_model}": self.state.best_metric,
             "seed": self.args.seed,
             **own_settings(self.args),
         }
 
+    def _write_card(self, folder: Path) -> None:
+        if self.args.should_save:
+            method = type(self).__name__.removesuffix("Trainer")
+            write_model_card(folder, model_card(method, self.model.name_or_path, self._facts()))
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        self._write_card(Path(self.args.output_dir))
+
+    def _save_merged(self, folder: Path) -> None:
+        save_merged(stamped(self._generator).adapter, folder)
+        self.processing_class.save_pretrained(folder)
+        (folder / "adapter_config.json").unlink(missing_ok=True)  # an earlier save's would be loaded instead
+        readable(folder)
+
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        if _internal_call or not self.args.merge:
-            super().save_model(str(folder), _internal_call)
-        elif self.args.should_save:
-            save_merged(stamped(self._generator).adapter, folder)
-            self.processing_class.save_pretrained(folder)
-            (folder / "adapter_config.json").unlink(
-                missing_ok=True
-            )  # an earlier save's would be loaded instead
-        if self.args.should_save and not _internal_call:
-            method = type(self).__name__.removesuffix("Trainer")
-            card = model_card(method, self.model.name_or_path, self._facts())
-            write_model_card(folder, card)
+        if _internal_call:
+            return super().save_model(str(folder), _internal_call)
+        try:
+            if not self.args.merge:
+                super().save_model(str(folder))
+            elif self.args.should_save:
+                self._save_merged(folder)
+            self._write_card(folder)
+        except (OSError, SafetensorError) as error:
+            raise OSError(
+                f"Can't write {folder}. Is the disk full? The checkpoints are whole. The cause: {error}"
+            ) from None
 
     def _issue_warnings_after_load(self, result: Any) -> None:
         tied = self.model.all_tied_weights_keys  # saved once under another name, so not really missing
@@ -117,7 +143,7 @@ class SavingTrainer(PlanningTrainer):
             result._replace(missing_keys=[k for k in result.missing_keys if k not in tied])
         )
 
-# %% ../../nbs/library/training/trainer.ipynb #5e205b20
+# %% ../../nbs/library/training/trainer.ipynb #c036caf5
 @named("method", "mle")
 class MLETrainer(SavingTrainer):
     """Train a model on the likelihood of its references.
@@ -145,7 +171,9 @@ class MLETrainer(SavingTrainer):
         if not isinstance(args, self.config_class):
             raise TypeError(f"args must be a {self.config_class.__name__}, not a {type(args).__name__}.")
         self.utility = None if utility is None else combined(utility, args.reward_weights)
-        rows = checked_rows(train_dataset, "train_dataset", self.utility)
+        kwargs, a_step = check_arguments(kwargs), args.train_batch_size * args.gradient_accumulation_steps
+        most = args.max_steps * a_step * args.world_size if args.max_steps > 0 else None
+        rows = checked_rows(train_dataset, "train_dataset", self.utility, most)
         self._check(rows, args)
         if eval_dataset is not None:
             eval_dataset = checked_rows(eval_dataset, "eval_dataset", self.utility)
@@ -164,6 +192,7 @@ class MLETrainer(SavingTrainer):
         super().__init__(
             self._generator.adapter or model, args, collate, rows, eval_dataset, tokenizer, **kwargs
         )
+        check_whole(self)
         model.config.use_cache = True  # `Trainer` turns it off, and the saved model would decode slowly
         with self._scoring():
             self._prepare()
