@@ -1,7 +1,6 @@
 """TRL as the oracle: the same samples must get the same rewards, loss and gradient."""
 
 import asyncio
-from statistics import fmean
 
 import pytest
 import torch
@@ -9,8 +8,11 @@ from datasets import Dataset
 from tiny import EOS, QUIET, chat_tokenizer, tiny_chat_model
 from transformers import AutoModelForSequenceClassification
 
-from pprlib import GRPOConfig, GRPOTrainer, load_model, read_examples
+from pprlib import GRPOConfig, GRPOTrainer, read_examples
 from pprlib.generation.chat import ChatGenerator
+from pprlib.generation.decoding import generate
+from pprlib.generation.loading import load_generator
+from pprlib.metrics.audit import audit
 from pprlib.metrics.utility import Unscored, score
 from pprlib.report.peers import Entry, race
 
@@ -157,6 +159,7 @@ def test_a_race_scores_every_contender_from_the_same_start(saved, name):
     rows = [{"prompt": [{"role": "user", "content": t}], "text": t, "references": [t[:3]]} for t in texts]
     entry = Entry(name, rows, True, {"max_steps": 2}, prompts=2, model=str(saved("llama")))
     first, *_, last = race(entry, rows, every=1e-9)
-    untrained = load_model(saved("llama"), max_new_tokens=32)(texts)
-    assert first["length"] == fmean(len(text.split()) for text in untrained) and first["seconds"] == 0
+    plain = [{"source": text} for text in texts]
+    untrained = [own[0] for own in generate(load_generator(saved("llama"), max_new_tokens=32), plain)]
+    assert first["word_edits"] == audit(texts, untrained)["word_edits"] and first["seconds"] == 0
     assert last["step"] == 2 and len(last["rewards"]) == 4

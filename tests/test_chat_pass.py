@@ -136,3 +136,15 @@ def test_an_answer_ends_at_any_end_token_and_is_taught_the_templates():
     generator = load_generator(model, tokenizer)
     assert model.generation_config.eos_token_id == [EOS, PAD, 6, 9]
     assert generator.targets(["a b"]) == [(4, 5, EOS)] and generator.text((4, 5, 9)) == "a b"
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_packed_weights_find_the_same_beams_and_leave_the_model_alone(model, lora, monkeypatch):
+    if lora:
+        adapt(model)
+    asked, found = (model, *prompts(2, model.device), 3, 5), []
+    for kernel in ("onednn_thin", "default"):
+        monkeypatch.setenv("PPRLIB_KERNEL", kernel)
+        found.append(search.beam_search(*asked))
+    assert found[0] == found[1] == plain.beam_search(*asked)
+    assert not any("forward" in vars(layer) for layer in model.modules())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHAT_FAMILIES', 'Attend', 'Layout', 'layout_of', 'row_states', 'attend_in_trees', 'node_log_probs']
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #e92dba03
+# %% ../../nbs/fast/07_chat_pass.ipynb #a658370c
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..core.kernels import fastest_kernel, replays
+from ..core.kernels import LogSoftmaxInPlace, fastest_kernel, replays
 from .conventions import prompts_of
 from .families import blocking
 from .lean_lora import lean_adapters
@@ -91,7 +91,7 @@ def row_states(model: Any, tokens: Tensor, positions: Tensor, attend: Attend) ->
         if not replays(model):
             model.config._attn_implementation = usual
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #13d9dedf
+# %% ../../nbs/fast/07_chat_pass.ipynb #45787057
 def attend_in_trees(layout: Layout, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     "The stem attends to itself, and each part to the stem and to its own ancestors."
     (q0, *qs), (k0, *ks), (v0, *vs) = (x.split(layout.sizes, 2) for x in (q, k, v))
@@ -108,4 +108,4 @@ def node_log_probs(model: Any, input_ids: Tensor, attention_mask: Tensor, nodes:
     with fastest_kernel(input_ids.device, model), sparse_lookups(model), lean_adapters(model):
         states = row_states(model, layout.tokens, layout.positions, partial(attend_in_trees, layout))
         logits = model.get_output_embeddings()(states[[layout.index[node] for node in nodes]])
-    return logits.float().log_softmax(-1)
+    return LogSoftmaxInPlace.apply(logits.float())

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Tree', 'best_continuations', 'Finished', 'beam_search', 'sample']
 
-# %% ../../nbs/fast/06_search.ipynb #811037c8
-from collections.abc import Sequence
+# %% ../../nbs/fast/06_search.ipynb #0cdaa6b3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +19,27 @@ from ..core.kernels import ReusedOutput, fastest_kernel
 from ..core.pretrained import evaluating
 from .chat_stepping import GrowingChat
 from .conventions import Limits, conventions, limits_of, trim
-from .lean_lora import lean_adapters
+from .lean_lora import can_pack, lean_adapters, packed_layers
 from .stepping import GrowingTree, begin
 
-# %% ../../nbs/fast/06_search.ipynb #44097034
+# %% ../../nbs/fast/06_search.ipynb #9852c753
 Tree = GrowingTree | GrowingChat
 
 
 def _tree(model: Any, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: Limits) -> Tree:
     kind = GrowingTree if model.config.is_encoder_decoder else GrowingChat
     return kind(model, input_ids, attention_mask, max_new_tokens)
+
+
+@contextmanager
+def _searching(model: Any) -> Iterator[None]:
+    with evaluating(model), torch.inference_mode():
+        if not model.config.is_encoder_decoder and can_pack(model):
+            with packed_layers(model):
+                yield
+        else:
+            with fastest_kernel(model.device), lean_adapters(model):
+                yield
 
 # %% ../../nbs/fast/06_search.ipynb #6b1c7ef7
 def best_continuations(
@@ -103,7 +115,7 @@ def _search(model: Any, tree: Tree, num_beams: int, length_penalty: float, early
         scores, tokens = scores[unfinished], tokens.take_along_dim(running[..., None], 1)[unfinished]
         tree.follow(parents.gather(1, running)[unfinished], unfinished)
 
-# %% ../../nbs/fast/06_search.ipynb #1bbd2e37
+# %% ../../nbs/fast/06_search.ipynb #ecd80973
 def beam_search(
     model: Any,
     input_ids: Tensor,
@@ -114,7 +126,7 @@ def beam_search(
     early_stopping: bool = False,
 ) -> list[list[list[int]]]:
     "For each source, its beams, best first."
-    with evaluating(model), fastest_kernel(input_ids.device), lean_adapters(model):
+    with _searching(model):
         tree = _tree(model, input_ids, attention_mask, max_new_tokens)
         finished = _search(model, tree, num_beams, length_penalty, early_stopping)
     if finished.scores.isnan().any() or finished.scores[:, 0].isinf().any():
@@ -142,7 +154,7 @@ def _draw(logits: Tensor, barred: list[int], uniforms: Tensor) -> Tensor:
     sums = logits.sub_(logits.amax(1, keepdim=True)).exp_().cumsum_(1)
     return torch.searchsorted(sums, uniforms * sums[:, -1:], right=True).clamp_(max=sums.shape[1] - 1)
 
-# %% ../../nbs/fast/06_search.ipynb #3e2b2b6b
+# %% ../../nbs/fast/06_search.ipynb #4a229ecc
 def sample(
     model: Any,
     input_ids: Tensor,
@@ -153,7 +165,7 @@ def sample(
 ) -> list[list[list[int]]]:
     "For each source, independent draws from the model's whole distribution."
     facts, limits = conventions(model), limits_of(max_new_tokens, input_ids).tolist()
-    with evaluating(model), fastest_kernel(input_ids.device), lean_adapters(model):
+    with _searching(model):
         tree = _tree(model, input_ids, attention_mask, max_new_tokens)
         start, ends = begin(tree, model), input_ids.new_tensor(facts.ends)
         tokens = F.pad(start.expand(-1, draws, -1), (0, tree.longest), value=facts.pad)
