@@ -20,24 +20,20 @@ def test_onednn_gives_the_default_values_and_gradients(bias):
 
 
 @pytest.mark.parametrize(
-    "asked, speedup, name",
+    "asked, instructions, amd, works, name",
     [
-        ("auto", 2.5, "onednn"),
-        ("auto", 1.1, "onednn_thin"),
-        ("auto", 1.3, "onednn_forward"),
-        ("auto", 0.9, "default"),
-        ("default", 2.5, "default"),
-        ("onednn", 0.9, "onednn"),
-        ("onednn", 0.0, "default"),
+        ("auto", "AVX512", True, True, "onednn"),
+        ("auto", "AVX512", False, True, "onednn_thin"),
+        ("auto", "AVX2", True, True, "onednn_thin"),
+        ("auto", "SVE256", False, True, "default"),
+        ("default", "AVX512", True, True, "default"),
+        ("onednn", "AVX2", False, True, "onednn"),
+        ("onednn", "AVX512", True, False, "default"),
     ],
 )
-def test_choice(monkeypatch, asked, speedup, name):
+def test_the_choice_follows_the_processor(monkeypatch, asked, instructions, amd, works, name):
     monkeypatch.setenv("PPRLIB_KERNEL", asked)
-    monkeypatch.setattr(kernels, "onednn_speedup", lambda *shape: speedup)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": amd})
+    monkeypatch.setattr(kernels, "has_onednn", lambda: works)
     assert kernels.kernel_name() == name
-
-
-def test_timing_leaves_the_random_state_alone():
-    state = torch.get_rng_state()
-    kernels.onednn_speedup.__wrapped__(8, 8)
-    assert torch.equal(state, torch.get_rng_state())

@@ -152,3 +152,9 @@ def test_bad_scores_name_the_utility_and_the_example(result):
 def test_a_missing_column_is_named():
     with pytest.raises(ValueError, match="needs a 'topic' column"):
         score(lambda s, c, topic: topic, ROWS, ["x", "y"])
+
+
+@pytest.mark.parametrize("kind", ["bert", "deberta", "deberta-v2"])
+def test_any_scorer_works_in_bf16(saved, kind):
+    exact, rough = (BertScore(saved(kind), 2, bf16)(["a b c"] * 2, ["a b d", "e"]) for bf16 in (False, True))
+    assert rough == pytest.approx(exact, abs=0.03)

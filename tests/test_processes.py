@@ -39,3 +39,20 @@ def test_a_whole_run_under_accelerate_launch(tiny, tmp_path):
     )
     assert done.returncode == 0 and done.stderr.count("Saved in") == 1, done.stderr
     assert json.loads((tmp_path / "run/results.json").read_text())["processes"] == 2
+
+
+SLOW_FIRST = """
+import datetime, time, torch.distributed as dist
+from pprlib.core.processes import on_main
+dist.init_process_group("gloo")
+dist.barrier()
+dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
+assert on_main(lambda: time.sleep(3) or dist.get_rank()) == 0
+dist.destroy_process_group()
+"""
+
+
+def test_the_others_wait_for_the_first_process_past_their_timeout(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_FIRST)
+    done = subprocess.run([sys.executable, *TORCHRUN, tmp_path / "slow.py"], capture_output=True, timeout=400)
+    assert done.returncode == 0, done.stderr

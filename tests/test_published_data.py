@@ -4,10 +4,14 @@ import bz2
 import gzip
 import json
 import lzma
+import os
+import threading
+import tracemalloc
 
 import pytest
 
 from pprlib import read_examples
+from pprlib.data.examples import renamed
 from pprlib.data.json_files import MAX_DEPTH
 
 PAIRS = [("The kettle is on.", ["Tea is coming."]), ("Mind the step.", ["Watch your feet."])]
@@ -118,3 +122,78 @@ def test_the_stated_depth_of_json_is_the_real_one(read, opening, closing):
     assert len(read(nested(MAX_DEPTH))) == 2
     with pytest.raises(ValueError, match=f"nested over {MAX_DEPTH}"):
         read(nested(MAX_DEPTH + 1))
+
+
+@pytest.mark.parametrize(
+    "cells, expected",
+    [
+        (["12", "-3"], [12, -3]),
+        (["12", ""], [12, None]),
+        (["1", "2.50e-01"], [1.0, 0.25]),
+        (["007", "8"], ["007", "8"]),
+        (["1", "NA"], ["1", "NA"]),
+        (["12345678901234567890", "1"], ["12345678901234567890", "1"]),
+        (["", ""], ["", ""]),
+    ],
+)
+def test_a_column_of_numbers_holds_numbers(tmp_path, cells, expected):
+    (path := tmp_path / "mine.csv").write_text("source,reference,n\n1,2,{}\n3,4,{}\n".format(*cells))
+    found = read_examples(path).to_dict()
+    assert repr(found["n"]) == repr(expected)
+    assert (found["source"], found["references"]) == (["1", "3"], [["2"], ["4"]])
+    assert read_examples(path, numbers=False).to_dict()["n"] == cells
+
+
+@pytest.fixture
+def whole(tmp_path):
+    def rows(name, text, **options):
+        (tmp_path / name).write_text(text)
+        found = read_examples(tmp_path / name, **options)
+        return found.remove_columns(renamed(found)).to_list()
+
+    return rows
+
+
+def test_identifiers_and_texts_in_json_are_no_numbers(whole):
+    assert whole("mine.csv", "source,user_id,paid\na,1,2") == [
+        {"source": "a", "references": [], "user_id": "1", "paid": 2}
+    ]
+    assert whole("mine.jsonl", jsonl({"source": "a", "n": "1"}, {"source": "b", "n": "2"}))[0]["n"] == "1"
+
+
+def test_what_only_a_late_row_shows(whole, monkeypatch):
+    monkeypatch.setattr("pprlib.data.examples.BATCH", 2)
+    early = [{"source": "a", "n": 1, "more": {"x": 1}}] * 4
+    late = {"source": "b", "target": "c", "n": 0.5, "more": {"y": "z"}, "topic": "d"}
+    *_, before, last = whole("mine.jsonl", jsonl(*early, late))
+    assert before == {"source": "a", "references": [], "n": 1, "more": {"x": 1, "y": None}, "topic": None}
+    assert last == {"source": "b", "references": ["c"], "n": 0.5, "more": {"x": None, "y": "z"}, "topic": "d"}
+    with pytest.raises(ValueError, match="one kind of value.*Field n "):
+        whole("mine.jsonl", jsonl(*early, {"source": "b", "n": "many"}))
+
+
+def test_a_late_row_may_be_wider_when_columns_go_by_number(whole):
+    rows = whole("mine.csv", "a,b\n" * 60 + "c,d,e\n", source_column=1, reference_column=2)
+    assert rows[-1] == {"source": "c", "references": ["d"], "3": "e"}
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_read_once(tmp_path):
+    os.mkfifo(path := tmp_path / "mine.csv")
+    threading.Thread(target=path.write_text, args=["source,target\na,b\n"], daemon=True).start()
+    assert read_examples(path)["references"][:] == [["b"]]
+
+
+@pytest.mark.parametrize("name", ["mine.csv", "mine.tsv", "mine.jsonl", "mine.txt"])
+def test_rows_are_never_all_in_python_at_once(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("pprlib.data.examples.BATCH", 100)
+    line = {"csv": "{},b", "tsv": '{}\t"b', "jsonl": '{{"source": "{}"}}', "txt": "{}"}[name[5:]] + "\n"
+    header = {"csv": "source,target\n", "tsv": "source\ttarget\n"}.get(name[5:], "")
+    peaks = []
+    for count in (5000, 10_000):
+        (tmp_path / name).write_text(header + line.format("word " * 200) * count)
+        tracemalloc.start()
+        assert len(read_examples(tmp_path / name)) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 500_000  # of five million more characters

@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from surface import arguments, surface
+from tiny import flags
 
 import pprlib
 from pprlib.__main__ import main
@@ -109,3 +110,25 @@ def test_every_released_argument_flag_and_parameter_is_in_its_place(file):
         now[name] = now.get(name) or arguments(resolve_name(name))  # it may have moved, and be imported back
         assert now[name]["by_place"][: len(then["by_place"])] == then["by_place"], name
         assert set(then["by_name"]) <= {*now[name]["by_place"], *now[name]["by_name"]}, name
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_run_that_began_with_numbers_as_text_goes_on_so(earlier):
+    Path("mine.csv").write_text("source,limit\n" + "".join(f"a {'b ' * n},{n}\n" for n in range(12)))
+    Path("mine.py").write_text(
+        "import os\n"
+        "def f(completions, limit, trainer_state, **_):\n"
+        "    assert os.path.exists('mended') or trainer_state.global_step < 3\n"
+        "    open('kind', 'w').write(type(limit[0]).__name__)\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    own = {"model": "start", "dataset": "mine.csv", "utility": "mine.py:f", "output_dir": "run"}
+    command = ["train", *flags(own | {"max_steps": 4})]
+    assert main(command + ["--numbers", "false"] * earlier) == 1
+    if earlier:  # those releases had no such setting
+        mark = json.loads(Path("run/unfinished.json").read_text())
+        del mark["run"]["numbers"], mark["asked"][mark["asked"].index("numbers")]
+        Path("run/unfinished.json").write_text(json.dumps(mark))
+    Path("mended").touch()
+    assert main(command) == 0 and read_record(Path("run/results.json"))["resumed"]
+    assert Path("kind").read_text() == ("str" if earlier else "int")

@@ -9,6 +9,7 @@ from pprlib import retrieve_pairs
 from pprlib.generation.blocking import dynamic_blocking
 from pprlib.generation.decoding import generate
 from pprlib.generation.loading import load_generator
+from pprlib.mbrpg import bounded
 from pprlib.mbrpg.bm25 import Bm25
 from pprlib.mbrpg.retrieval import are_gold
 from pprlib.mbrpg.scores import overlap_scores, top_hits
@@ -91,3 +92,16 @@ def test_dynamic_blocking_bars_the_sources_next_word_and_reranks(downloaded):
     (best,) = dynamic_blocking(generator, rows, shortest, draws=8)
     assert free == rows[0]["source"] and len(set(seen)) > 2 and best == min(seen, key=len)
     assert 0 < sum("Anna Schmidt" in text for text in seen) < 8
+
+
+@pytest.mark.parametrize("words", [60, 5000])
+def test_a_large_pool_keeps_its_best_hits_whether_its_words_are_rare_or_not(monkeypatch, words):
+    chance, weights = random.Random(0), [1 / (10 + rank) for rank in range(words)]
+    pool = [" ".join(f"w{n}" for n in chance.choices(range(words), weights, k=8)) for _ in range(2000)]
+    exact = retrieve_pairs(pool, k=5).to_pandas()
+    monkeypatch.setattr(bounded, "EXACT_UP_TO", 0)
+    monkeypatch.setattr(bounded.BoundedBm25.__init__, "__defaults__", (50,))
+    assert bounded.BoundedBm25(pool).recall(pool[:100], 6) < 0.95  # so the budget has to grow
+    found = retrieve_pairs(pool, k=5).to_pandas()
+    fifth_best = found.source.map(exact.groupby("source").bm25.min())
+    assert (found.bm25 > fifth_best - 1e-4).sum() > 0.95 * len(exact)

@@ -2,6 +2,9 @@
 
 import json
 import os
+import shutil
+import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -123,3 +126,28 @@ def test_refusals(stand_in):
     assert "secret" not in str(refusal.value)
     with pytest.raises(ValueError, match="must be a URL"):
         retrieve_pairs(SENTENCES, k=1, search_server="localhost")
+
+
+def test_a_rejected_key_is_named(stand_in, monkeypatch):
+    monkeypatch.setenv("PPRLIB_SEARCH_API_KEY", "made-up")
+    stand_in.statuses = {"_bulk": [401]}
+    with pytest.raises(OSError, match="rejected the key"):
+        retrieve_pairs(SENTENCES, k=1, search_server=stand_in.url)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_the_hint_for_a_self_signed_certificate_works(monkeypatch, tmp_path):
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext"
+    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    with HTTPServer(("127.0.0.1", 0), StandIn) as server:
+        server.requests, server.statuses, server.failures = [], {}, {}
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"https://127.0.0.1:{server.server_port}"
+        with pytest.raises(OSError, match="SSL_CERT_FILE"):
+            retrieve_pairs(SENTENCES, k=1, search_server=url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        assert retrieve_pairs(SENTENCES, k=1, search_server=url)["source"] == ["a b", "c d"]
+        server.shutdown()

@@ -6,9 +6,10 @@
 __all__ = ['Item', 'Result', 'process_count', 'process_index', 'join_processes', 'leave_processes', 'from_everyone', 'own_share',
            'shared', 'on_main']
 
-# %% ../../nbs/library/core/processes.ipynb #4b7affd2
+# %% ../../nbs/library/core/processes.ipynb #bd157cb8
 import os
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -63,18 +64,19 @@ def shared(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[I
     parts = from_everyone(list(work(mine)) if mine else [])
     return [parts[place % len(parts)][place // len(parts)] for place in range(len(items))]
 
-# %% ../../nbs/library/core/processes.ipynb #83a45c12
+# %% ../../nbs/library/core/processes.ipynb #c1b5f273
 def on_main(work: Callable[[], Result]) -> Result:
     "Run `work` in the first process only. All get its result, or its complaint about the user's input."
     if process_count() == 1:
         return work()
-    outcome: Any = None
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    outcome: list[Any] = [None]
     if process_index() == 0:
         try:
-            outcome = work()
+            outcome = [work()]
         except (ValueError, OSError) as error:
-            outcome = error
-    outcome = from_everyone(outcome)[0]
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+            outcome = [error]
+    dist.broadcast_object_list(outcome, 0, patient)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]

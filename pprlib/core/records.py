@@ -48,11 +48,11 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     with writing(path) as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
 
-# %% ../../nbs/library/core/records.ipynb #29e0aa07
+# %% ../../nbs/library/core/records.ipynb #d8facc45
 _PRESET_IN_1 = """scorer batch_size accumulation_steps num_beams learning_rate mle_warmup_steps max_steps
     epochs train_size validation_size test_size metrics beam_sizes prefix reference_weight
     pseudo_reference_weight ranking_weight value neighbours credit branches lookahead reward_scaling
-    selector_model selector_learning_rate ppr_steps"""
+    selector_model selector_learning_rate ppr_steps numbers"""
 
 
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +71,8 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record["format_version"]
     except (ValueError, KeyError, TypeError):
         raise DamagedError(f"{path} is damaged, or pprlib did not write it.") from None
+    if "run" in record:  # a stopped run that doesn't say so began with a table's numbers as text
+        record["run"].setdefault("numbers", False)
     if version == 1:
         return _from_version_1(record)
     if version != FORMAT_VERSION:

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['MAX_DEPTH', 'parse', 'as_record', 'json_records']
 
-# %% ../../nbs/library/data/json_files.ipynb #6c7dd407
+# %% ../../nbs/library/data/json_files.ipynb #0315e68a
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..core.checks import check_choice
 from .columns import Naming
+from .examples import Again
 from .tables import Record
-from .text_files import lines_of
+from .text_files import Text
 
 MAX_DEPTH = 63  # the most that Arrow can hold
 
@@ -105,21 +106,24 @@ def _items(value: Any, part: str | None, naming: Naming, path: Path) -> list[Any
         )
     return value[lists[0]] if lists else [value]
 
-# %% ../../nbs/library/data/json_files.ipynb #42cc2be8
+# %% ../../nbs/library/data/json_files.ipynb #5ebc7335
 def _is_lines(text: str) -> bool:
-    first, _, rest = text.lstrip()[: 2**22].replace("\r", "\n").partition("\n")
+    first, _, rest = text.lstrip().replace("\r", "\n").partition("\n")
     try:
         return not first or (bool(rest.strip()) and isinstance(json.loads(first), dict | str))
     except (ValueError, RecursionError):
         return False
 
 
-def json_records(text: str, part: str | None, naming: Naming, path: Path) -> Iterator[Record]:
-    "The rows of a JSON or JSON Lines file."
-    if _is_lines(text):
-        for number, line in enumerate(lines_of(text, path), 1):
-            if line := line.strip().lstrip("\ufeff"):  # files that were joined keep their marks
-                yield as_record(f"line {number}", parse(line, path, number), naming, path)
-    else:
-        for number, item in enumerate(_items(parse(text, path), part, naming, path), 1):
-            yield as_record(f"item {number}", item, naming, path)
+def _line_records(text: Text, naming: Naming) -> Iterator[Record]:
+    for number, line in enumerate(text, 1):
+        if line := line.strip().lstrip("\ufeff"):  # files that were joined keep their marks
+            yield as_record(f"line {number}", parse(line, text.path, number), naming, text.path)
+
+
+def json_records(text: Text, part: str | None, naming: Naming) -> Iterable[Record]:
+    "The rows of a JSON Lines file, or of a JSON document, which is read whole."
+    if _is_lines(text.start):
+        return Again(lambda: _line_records(text, naming))
+    items = _items(parse(text.whole(), text.path), part, naming, text.path)
+    return [as_record(f"item {number}", item, naming, text.path) for number, item in enumerate(items, 1)]

@@ -5,40 +5,45 @@
 # %% auto #0
 __all__ = ['LineFiles', 'line_files_in']
 
-# %% ../../nbs/library/data/line_files.ipynb #f3d6bf18
+# %% ../../nbs/library/data/line_files.ipynb #f19a6da8
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from .columns import Naming
+from .examples import Again
 from .tables import Record
-from .text_files import bytes_of, lines_of, text_of, unpacked
+from .text_files import Text, unpacked
 
 _NAME = re.compile(r"(?:.*[._-])?(train|validation|valid|val|dev|test)[._-](.+?)(?:\.txt)?")
 _ROLES = {"source": "orig|complex", "reference": "simp|simple|dst|trg"}  # beyond the usual column names
 
-# %% ../../nbs/library/data/line_files.ipynb #d9750ad6
+# %% ../../nbs/library/data/line_files.ipynb #73269437
 @dataclass(frozen=True)
 class LineFiles:
     "One split's files, by role."
 
     files: dict[str, Path]
 
-    def records(self, naming: Naming, encoding: str | None) -> Iterator[Record]:
+    def records(self, naming: Naming, encoding: str | None) -> Iterable[Record]:
         columns = {}
         for role, path in self.files.items():
             for usual, others in _ROLES.items() if not (naming.source or naming.reference) else ():
                 role = re.sub(rf"^({others})(?=\W*\d*$)", usual, role)
-            columns[role] = list(lines_of(text_of(bytes_of(path), path, encoding), path))
-        shortest = min(map(len, columns.values()))
-        if any(line.strip() for lines in columns.values() for line in lines[shortest:]):
-            sizes = zip(self.files.values(), columns.values(), strict=True)
-            counts = ", ".join(f"{path.name} has {len(lines):,}" for path, lines in sizes)
-            raise ValueError(f"Parallel files must have as many lines as each other, but {counts}.")
-        for number, cells in enumerate(zip(*columns.values(), strict=False), 1):
+            columns[role] = Text(path, encoding)
+        return Again(lambda: _side_by_side(columns))
+
+
+def _side_by_side(columns: dict[str, Text]) -> Iterator[Record]:
+    for number, cells in enumerate(zip_longest(*columns.values()), 1):
+        if None not in cells:
             yield f"line {number}", dict(zip(columns, cells, strict=True))
+        elif any(cell and cell.strip() for cell in cells):
+            counts = ", ".join(f"{text.path.name} has {sum(1 for _ in text):,}" for text in columns.values())
+            raise ValueError(f"Parallel files must have as many lines as each other, but {counts}.")
 
 
 def line_files_in(folder: Path) -> dict[str, LineFiles]:

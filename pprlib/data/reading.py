@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ENDINGS', 'read_examples', 'every_row']
 
-# %% ../../nbs/library/data/reading.ipynb #e509e04d
+# %% ../../nbs/library/data/reading.ipynb #a6960a14
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,44 +18,65 @@ from datasets.info import SupervisedKeysData
 
 from ..core.checks import check_choice
 from .columns import Naming, examples_from
-from .examples import SPLITS, to_dataset
+from .examples import BATCH, SPLITS, Again, to_dataset
 from .json_files import as_record, json_records
 from .line_files import LineFiles, line_files_in
+from .numbers import with_numbers
 from .tables import Record, delimited, workbook
-from .text_files import bytes_of, lines_of, text_of, unpacked
+from .text_files import Text, unpacked
 
 _WORKBOOKS, _JSON = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".json", ".jsonl", ".ndjson")
 ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".parquet", *_JSON, *_WORKBOOKS)
 _SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(["dev", "val", "valid"], "validation")
 
-# %% ../../nbs/library/data/reading.ipynb #f54fa331
-def _in_memory(data: Any, naming: Naming, where: str) -> Iterator[Record]:
-    if hasattr(data, "itertuples"):  # a DataFrame, whose empty cells are NaN
-        data = data.astype(object).where(data.notna(), None).to_dict("records")
-    for index, row in enumerate(data.to_list() if hasattr(data, "to_list") else data):
+# %% ../../nbs/library/data/reading.ipynb #00fe6b49
+def _numbered(rows: Iterable[Any], naming: Naming, where: str) -> Iterator[Record]:
+    for index, row in enumerate(rows):
         yield as_record(f"row {index}", dict(row) if isinstance(row, Mapping) else row, naming, where)
 
 
-def _in_file(path: Path, part: str | None, naming: Naming, encoding: str | None) -> Iterable[Record]:
+def _in_batches(data: Dataset) -> Iterator[dict[str, Any]]:
+    for start in range(0, len(data), BATCH):
+        yield from data.select(range(start, min(start + BATCH, len(data)))).to_list()
+
+
+def _in_memory(data: Any, naming: Naming, where: str) -> Iterable[Record]:
+    if isinstance(data, Dataset):
+        return Again(lambda: _numbered(_in_batches(data), naming, where))
+    if hasattr(data, "itertuples"):  # a DataFrame, whose empty cells are NaN
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
+    return list(_numbered(data.to_list() if hasattr(data, "to_list") else data, naming, where))
+
+
+def _in_parquet(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(BATCH):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"Can't read {path} as Parquet: {error}") from None
+
+# %% ../../nbs/library/data/reading.ipynb #9e3db1d2
+def _in_file(
+    path: Path, part: str | None, naming: Naming, encoding: str | None
+) -> tuple[Iterable[Record], bool]:
+    "A file's rows, and whether it is a table, whose cells are all text."
     ending = unpacked(path).suffix.lower()
     packed_twice = path != unpacked(path) and ending in (*_WORKBOOKS, ".parquet")
     if packed_twice or ending in (".zip", ".zst", ".tar", ".tgz", ".docx", ".pdf", ".pkl", ".numbers"):
         raise ValueError(f"Can't read {path}. Unpack it, or save it as one of: {', '.join(ENDINGS)}.")
     if ending in _WORKBOOKS:
-        return workbook(path, part, naming)
+        return list(workbook(path, part, naming)), True
     if ending == ".parquet":
-        try:
-            return _in_memory(pyarrow.parquet.read_table(path).to_pylist(), naming, str(path))
-        except pyarrow.ArrowException as error:
-            raise ValueError(f"Can't read {path} as Parquet: {error}") from None
-    text = text_of(bytes_of(path, ending != ".json"), path, encoding)
-    if text.startswith("```") and (inside := text.rstrip()).endswith("\n```"):  # pasted from a chat
-        text = inside[inside.index("\n") : -3]
-    if ending in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return json_records(text, part, naming, path)
-    return delimited(list(lines_of(text, path)), naming, path)
+        return Again(lambda: _numbered(_in_parquet(path), naming, str(path))), False
+    text = Text(path, encoding)
+    if text.start.startswith("```") and (inside := text.whole().rstrip()).endswith("\n```"):  # from a chat
+        text = Text(path, "utf-8", inside[inside.index("\n") : -3].encode())
+    if ending in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text.start):
+        return json_records(text, part, naming), False
+    return Again(lambda: delimited(text, naming, path)), True
 
-# %% ../../nbs/library/data/reading.ipynb #70a63311
+# %% ../../nbs/library/data/reading.ipynb #7d4a2059
 def _in_folder(folder: Path) -> Any:
     if (folder / "dataset_dict.json").is_file() or (folder / "dataset_info.json").is_file():
         return datasets.load_from_disk(str(folder))
@@ -74,12 +95,12 @@ def _in_folder(folder: Path) -> Any:
 
 def _records(
     data: Any, part: str | None, naming: Naming, encoding: str | None, where: str
-) -> Iterable[Record]:
+) -> tuple[Iterable[Record], bool]:
+    if isinstance(data, Path):
+        return _in_file(data, part, naming, encoding)
     if isinstance(data, LineFiles):
-        return data.records(naming, encoding)
-    return (
-        _in_file(data, part, naming, encoding) if isinstance(data, Path) else _in_memory(data, naming, where)
-    )
+        return data.records(naming, encoding), False
+    return _in_memory(data, naming, where), False
 
 
 def _locate(name: str) -> tuple[Any, str | None]:
@@ -101,17 +122,7 @@ def _locate(name: str) -> tuple[Any, str | None]:
             ) from None
     raise FileNotFoundError(f"There is no file or folder {name!r} (seen from {Path.cwd()}).")
 
-# %% ../../nbs/library/data/reading.ipynb #1d69fcb0
-def _with_own_names(rows: list[dict[str, Any]], kept_too: list[str], where: str) -> Dataset:
-    for name in kept_too:
-        if len(kinds := {type(row[name]) for row in rows} - {type(None)}) > 1 and kinds != {int, float}:
-            for row in rows:
-                row[name] = row["references"]
-    found = to_dataset(rows, where)
-    found.info.supervised_keys = SupervisedKeysData("source", "\n".join(kept_too))
-    return found
-
-# %% ../../nbs/library/data/reading.ipynb #8ff9e5c4
+# %% ../../nbs/library/data/reading.ipynb #96d5c1a2
 def read_examples(
     data: Any,
     split: str | None = None,
@@ -120,6 +131,7 @@ def read_examples(
     reference_column: str | int | None = None,
     label_column: str | int | None = None,
     encoding: str | None = None,
+    numbers: bool = True,
 ) -> Dataset | DatasetDict:
     """Examples from a path, a Hub name or rows in memory: `source`, `references` and any other columns.
 
@@ -132,10 +144,12 @@ def read_examples(
     name = str(data) if isinstance(data, str | Path) else "The data"
 
     def read(one: Any, where: str) -> Dataset:
-        records = _records(one, part, naming, encoding, where)
-        where = str(one) if isinstance(one, Path) else where
-        kept_too: list[str] = []
-        return _with_own_names(list(examples_from(records, naming, where, kept_too)), kept_too, where)
+        records, is_table = _records(one, part, naming, encoding, where)
+        where, kept_too = str(one) if isinstance(one, Path) else where, list[str]()
+        examples = to_dataset(examples_from(records, naming, where, kept_too), where)
+        examples = with_numbers(examples) if numbers and is_table else examples
+        examples.info.supervised_keys = SupervisedKeysData("source", "\n".join(kept_too))
+        return examples
 
     if not isinstance(found, Mapping):
         if split is not None:
@@ -150,7 +164,7 @@ def read_examples(
     check_choice("split", _SPLIT_NAMES.get(split, split), splits)
     return read(splits[_SPLIT_NAMES.get(split, split)], f"{name} ({split})")
 
-# %% ../../nbs/library/data/reading.ipynb #04827a77
+# %% ../../nbs/library/data/reading.ipynb #e0e383a7
 def every_row(file: str, source_column: str | None, encoding: str | None) -> list[dict[str, Any]]:
     "A file's rows with their columns as they are, and a `source` that may be blank."
     found, part = _locate(file)
@@ -158,7 +172,7 @@ def every_row(file: str, source_column: str | None, encoding: str | None) -> lis
         raise ValueError(f"{file} holds several splits. Give one file.")
     naming, kept_too = Naming(source_column, "none"), list[str]()
     rows = list(
-        examples_from(_records(found, part, naming, encoding, file), naming, file, kept_too, blanks=True)
+        examples_from(_records(found, part, naming, encoding, file)[0], naming, file, kept_too, blanks=True)
     )
     ours, names = {"references", *kept_too}, dict.fromkeys(name for row in rows for name in row)
     return [

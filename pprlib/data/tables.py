@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Cells', 'Record', 'header_strength', 'records_of', 'delimited', 'workbook']
 
-# %% ../../nbs/library/data/tables.ipynb #6502f008
+# %% ../../nbs/library/data/tables.ipynb #1e679bc8
 import csv
 import html
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from ..core.checks import check_choice, notice
 from .columns import LABELS, REFERENCES, Naming, plain
-from .examples import MAX_TEXT
+from .examples import MAX_TEXT, Again
 from .text_files import unpacked
 
 Cells = tuple[int, list[str]]  # a line's number, and its cells
@@ -39,9 +39,9 @@ def header_strength(cells: Sequence[str], naming: Naming) -> tuple[int, int]:
 def _is_sentence(cell: str) -> bool:
     return len(cell.split()) > 4 or cell.rstrip("\"'”").endswith((".", "?", "!", "。", "？"))
 
-# %% ../../nbs/library/data/tables.ipynb #a9b19eb8
+# %% ../../nbs/library/data/tables.ipynb #2796f26c
 def _header(rows: Sequence[Cells], naming: Naming, where: str) -> tuple[int, list[str]]:
-    strengths = [header_strength(cells, naming) for _, cells in rows[:_TOP]]
+    strengths = [header_strength(cells, naming) for _, cells in rows]
     at, (known, width) = strengths.index(max(strengths)), max(strengths)
     titles_above = at <= 3 and all(sum(map(bool, cells)) < max(2, width) for _, cells in rows[:at])
     if known > 1 or (known and titles_above):  # one known word further down is just a cell
@@ -66,12 +66,12 @@ def _header(rows: Sequence[Cells], naming: Naming, where: str) -> tuple[int, lis
         "reference_column to the columns' names or, in a file with no header, to their numbers from 1."
     )
 
-# %% ../../nbs/library/data/tables.ipynb #6a1e02b3
+# %% ../../nbs/library/data/tables.ipynb #a758ad5c
 def records_of(table: Iterable[Cells], naming: Naming, where: str) -> Iterator[Record]:
     "Each row under the header, with its place."
     stripped = ((number, [cell.strip() for cell in cells]) for number, cells in table)
-    rows = [(number, cells) for number, cells in stripped if any(cells)]
-    if not rows:
+    rest = ((number, cells) for number, cells in stripped if any(cells))
+    if not (rows := list(islice(rest, _TOP))):
         return
     start, header = _header(rows, naming, where)
     names = [re.sub(r"\W+", "_", name.casefold()).strip("_") for name in header]
@@ -80,7 +80,9 @@ def records_of(table: Iterable[Cells], naming: Naming, where: str) -> Iterator[R
             f"{where}, line {rows[start - 1][0]}: two columns are called {twice[0]!r}. Rename one."
         )
     width = max(place + 1 for place, name in enumerate(names) if name)
-    for number, cells in islice(rows, start, None):
+    for number, cells in chain(rows[start:], rest):
+        if len(cells) > width and naming.source and not start:  # columns that go by number need no name
+            width = len(names := [str(place + 1) for place in range(len(cells))])
         if any(cells[width:]):
             raise ValueError(
                 f"{where}, line {number} has more cells than the {width} columns that are named. "
@@ -90,8 +92,8 @@ def records_of(table: Iterable[Cells], naming: Naming, where: str) -> Iterator[R
             cells += [""] * (width - len(cells))
             yield f"line {number}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
-# %% ../../nbs/library/data/tables.ipynb #7451db60
-def _quoted(lines: Sequence[str], separator: str, where: str) -> Iterator[Cells]:
+# %% ../../nbs/library/data/tables.ipynb #04a98cf1
+def _quoted(lines: Iterable[str], separator: str, where: str) -> Iterator[Cells]:
     reader = csv.reader(
         (line + "\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True
     )
@@ -108,36 +110,36 @@ def _quoted(lines: Sequence[str], separator: str, where: str) -> Iterator[Cells]
     finally:
         csv.field_size_limit(limit)
 
-# %% ../../nbs/library/data/tables.ipynb #7061f948
-def _tabbed(lines: Sequence[str], where: str) -> list[Cells]:
-    bare = [(number, line.split("\t")) for number, line in enumerate(lines, 1)]
-    with_quotes = [cell.strip() for _, cells in bare for cell in cells if '"' in cell]
-    if not with_quotes:
+# %% ../../nbs/library/data/tables.ipynb #5fb6c469
+def _tabbed(lines: Iterable[str], where: str) -> Iterable[Cells]:
+    bare = Again(lambda: ((number, line.split("\t")) for number, line in enumerate(lines, 1)))
+    with_quotes = Again(
+        lambda: (cell.strip() for line in lines if '"' in line for cell in line.split("\t") if '"' in cell)
+    )
+    if not (count := sum(1 for _ in with_quotes)):
         return bare
     if all(re.fullmatch(r'"(?:[^"]++|"")*+"', cell) for cell in with_quotes):
         filled = sum(bool(cell.strip()) for _, cells in bare for cell in cells)
-        meant = len(with_quotes) > filled / 3 or any('""' in cell or "," in cell for cell in with_quotes)
-        return list(_quoted([line.rstrip(" ") for line in lines], "\t", where)) if meant else bare
+        meant = count > filled / 3 or any('""' in cell or "," in cell for cell in with_quotes)
+        return _quoted((line.rstrip(" ") for line in lines), "\t", where) if meant else bare
     with suppress(ValueError):  # a quoted cell may hold a tab or a line end, which makes the bare rows ragged
-        quoted = list(_quoted(lines, "\t", where))
-        if _ragged(quoted) < _ragged(bare):
-            return quoted
+        if _ragged(_quoted(lines, "\t", where)) < _ragged(bare):
+            return _quoted(lines, "\t", where)
     return bare
 
 
-def _ragged(rows: Sequence[Cells]) -> int:
+def _ragged(rows: Iterable[Cells]) -> int:
     widths = Counter(len(cells) for _, cells in rows if any(cells))
     return widths.total() - max(widths.values(), default=0)
 
-# %% ../../nbs/library/data/tables.ipynb #b5b5a844
-def _whole_lines(lines: Sequence[str]) -> list[Cells]:
+# %% ../../nbs/library/data/tables.ipynb #439ffa9d
+def _whole_lines(lines: Iterable[str]) -> Iterable[Cells]:
     with suppress(ValueError):
-        rows = list(_quoted(lines, ",", ""))
-        if not any(any(cells[1:]) for _, cells in rows):
-            return rows
-    return [(number, [line]) for number, line in enumerate(lines, 1)]
+        if not any(any(cells[1:]) for _, cells in _quoted(lines, ",", "")):
+            return _quoted(lines, ",", "")
+    return ((number, [line]) for number, line in enumerate(lines, 1))
 
-# %% ../../nbs/library/data/tables.ipynb #091cf4c1
+# %% ../../nbs/library/data/tables.ipynb #69a6dba0
 _OF_SENTENCES = re.compile(
     r"|\.(te?xt|list|[a-z]{2}|\d+|source|src|orig|complex|target|tgt|ref\d*|simp(le)?|train|dev|valid|test)"
 )
@@ -149,16 +151,16 @@ def _heads_a_table(top: Sequence[str], separator: str) -> bool:
     return not any(map(_is_sentence, top[at].split(separator))) and sum(below) >= 0.7 * len(below)
 
 
-def _sentences(lines: Sequence[str], ending: str, where: str) -> Iterator[Record]:
+def _sentences(lines: Iterable[str], ending: str, where: str) -> Iterator[Record]:
     if not _OF_SENTENCES.fullmatch(ending):
         raise ValueError(
             f"{where}: the format {ending} is unknown. If each line is a source, rename it to .txt."
         )
     return ((f"line {n}", {"source": line.strip()}) for n, line in enumerate(lines, 1) if line.strip())
 
-# %% ../../nbs/library/data/tables.ipynb #25ac4196
-def delimited(lines: Sequence[str], naming: Naming, path: Path) -> Iterator[Record]:
-    "The rows of a CSV, TSV or plain text file."
+# %% ../../nbs/library/data/tables.ipynb #0a2f0f7f
+def delimited(lines: Iterable[str], naming: Naming, path: Path) -> Iterator[Record]:
+    "The rows of a CSV, TSV or plain text file, whose `lines` it goes through more than once."
     top, where = list(islice(filter(str.strip, lines), _TOP)), str(path)
     if any(_VOTES.search(line) for line in top):
         return _tweets(lines, where)
@@ -185,7 +187,7 @@ def delimited(lines: Sequence[str], naming: Naming, path: Path) -> Iterator[Reco
     table = (
         _tabbed(lines, where)
         if separator == "\t"
-        else _quoted([line.rstrip(" \t") for line in lines], separator, where)
+        else _quoted((line.rstrip(" \t") for line in lines), separator, where)
     )
     return records_of(table, naming, where)
 
@@ -193,11 +195,11 @@ def delimited(lines: Sequence[str], naming: Naming, path: Path) -> Iterator[Reco
 def _is_regular(top: Sequence[str], separator: str) -> bool:
     return sum(len(cells) > 1 for cells in csv.reader(top, delimiter=separator)) > 0.9 * len(top)
 
-# %% ../../nbs/library/data/tables.ipynb #48600d9d
+# %% ../../nbs/library/data/tables.ipynb #ccfb0229
 _VOTES = re.compile(r"\t *\((\d), ?6\) *(?:\t|$)")
 
 
-def _tweets(lines: Sequence[str], where: str) -> Iterator[Record]:
+def _tweets(lines: Iterable[str], where: str) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             if not (votes := _VOTES.search(line)):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['end_tokens', 'turns_for', 'ChatGenerator']
 
-# %% ../../nbs/library/generation/chat.ipynb #0ca5775c
+# %% ../../nbs/library/generation/chat.ipynb #790e2a4d
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +15,9 @@ from typing import Any, ClassVar
 from jinja2 import TemplateError
 
 from ..core.pretrained import token_limit
+from .batches import Batch
 from .conventions import conventions
-from .generator import Batch, Generator, model_input
+from .generator import Generator, model_input
 from ..losses.edges import Tokens
 from ..metrics.utility import Row, turns_of
 

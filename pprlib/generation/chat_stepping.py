@@ -33,7 +33,7 @@ def read_prompts(model: Any, input_ids: Tensor, attention_mask: Tensor) -> tuple
     states = row_states(model, layout.tokens, layout.positions, attend)
     return states[list(layout.index.values())], caches
 
-# %% ../../nbs/fast/08_chat_stepping.ipynb #7f452534
+# %% ../../nbs/fast/08_chat_stepping.ipynb #0bd768c6
 class GrowingChat:
     "A decoder-only model's state while beams grow. It starts with one beam for each source."
 
@@ -56,7 +56,8 @@ class GrowingChat:
         if self.sees.shape[2] > self.caches[0].shape[3]:  # room for the next 32 steps
             self.caches = [F.pad(cache, (0, 0, 0, 32 * tokens.shape[1])) for cache in self.caches]
         slots = torch.where(torch.ones_like(tokens) if live is None else live)
-        attend = partial(self._attend, slots, blocking(self.sees)[:, None])
+        heads = self.model.config.num_attention_heads // self.caches[0].shape[2]  # that share their keys
+        attend = partial(self._attend, slots, blocking(self.sees).repeat(1, heads, 1)[:, None])
         states = row_states(self.model, tokens[slots], self.lengths[slots[0]] + self.depth - 2, attend)
         return states.new_zeros(*tokens.shape, states.shape[1]).index_put_(slots, states)
 
@@ -76,6 +77,5 @@ class GrowingChat:
         cache[:, slots[0], :, nodes - beams + slots[1]] = torch.cat([k, v]).permute(2, 0, 1, 3)
         queries = q.new_zeros(sources, beams, q.shape[1], q.shape[3]).index_put_(slots, q[0].transpose(0, 1))
         grouped = queries.transpose(1, 2).reshape(sources, cache.shape[2], -1, q.shape[3])
-        bias = bias.to(q.dtype).repeat(1, 1, grouped.shape[2] // beams, 1)
-        mixed = F.scaled_dot_product_attention(grouped, cache[0], cache[1], bias, **options)
+        mixed = F.scaled_dot_product_attention(grouped, cache[0], cache[1], bias.to(q.dtype), **options)
         return mixed.reshape(sources, -1, beams, q.shape[3]).transpose(1, 2)[slots][None]

@@ -21,7 +21,7 @@ def terms(text: str) -> list[str]:
     "A text's words, in lower case. Each kana or Han character counts as one."
     return _WORD.findall(text.casefold())
 
-# %% ../../nbs/library/mbrpg/bm25.ipynb #84fb98e7
+# %% ../../nbs/library/mbrpg/bm25.ipynb #3e231e71
 class Bm25:
     "An index in memory over `pool`."
 
@@ -31,7 +31,7 @@ class Bm25:
         cuts = index.scores["indptr"][1:-1]
         places, parts = (np.split(index.scores[name], cuts) for name in ("indices", "data"))
         self._words = {w: (places[i], parts[i], float(parts[i].max())) for w, i in index.vocab_dict.items()}
-        self._totals = np.zeros(len(pool))
+        self._index, self._totals = index, np.zeros(len(pool))
 
     def search(self, queries: Sequence[str], k: int) -> list[Hits]:
         "For each query, the best `k` sentences that share a word with it. Of equals, the earlier wins."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['key_of', 'sentences_of', 'pool_of', 'search_pool', 'retrieve_pairs', 'are_gold']
 
-# %% ../../nbs/50_retrieval.ipynb #7a581d06
+# %% ../../nbs/50_retrieval.ipynb #5e976049
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -14,7 +14,8 @@ from datasets import Dataset
 
 from ..core.checks import check_at_least, notice
 from ..core.terminal import bar
-from .bm25 import Bm25, Hits, terms
+from .bm25 import Hits, terms
+from .bounded import index_for
 from .search_server import server_search
 from ..metrics.utility import Row
 
@@ -40,12 +41,14 @@ def pool_of(sentences: Iterable[Any], exclude: Iterable[Any] = ()) -> list[str]:
             pool.setdefault(key, text)
     return list(pool.values())
 
-# %% ../../nbs/50_retrieval.ipynb #18a94372
+# %% ../../nbs/50_retrieval.ipynb #ba8660c9
 def search_pool(
     pool: Sequence[str], queries: Sequence[str], k: int, search_server: str | None = None
 ) -> Iterator[Hits]:
     "Each query's best `k` hits in `pool`."
-    searching = server_search(search_server, pool) if search_server else nullcontext(Bm25(pool).search)
+    searching = (
+        server_search(search_server, pool) if search_server else nullcontext(index_for(pool, k).search)
+    )
     with searching as search, bar("Retrieving", total=len(queries), delay=2) as progress:
         for start in range(0, len(queries), 200):
             yield from search(batch := queries[start : start + 200], k)

@@ -44,7 +44,7 @@ def greedy_f1(x: Tensor, y: Tensor, x_kind: Tensor, y_kind: Tensor) -> Tensor:
     precision = (similarity.amax(1) * (y_kind == 2)).sum(1) / (y_kind == 2).sum(1)
     return (2 * precision * recall / (precision + recall)).nan_to_num(0.0)  # an empty text gives 0 / 0
 
-# %% ../../nbs/library/metrics/bertscore.ipynb #4a14deef
+# %% ../../nbs/library/metrics/bertscore.ipynb #bc7430cd
 class BertScore:
     "BERTScore F1 of each candidate against its source. `bf16` is inexact, and faster on some hardware."
 
@@ -52,6 +52,8 @@ class BertScore:
 
     def __init__(self, model: str = "roberta-large", layer: int | None = None, bf16: bool = False):
         self._encoder = load_encoder(str(model), default_layer(str(model)) if layer is None else layer)
+        if bf16 and self._encoder.config.model_type == "deberta":
+            self._encoder.bfloat16()  # its mask overflows if only its products are in bf16
         self._tokenizer, self._bf16 = load(AutoTokenizer, model), bf16
         self._limit = token_limit(self._tokenizer, self._encoder.config)
         self._sources: OrderedDict[Ids, Tensor] = OrderedDict()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predictions', 'side_by_side', 'paired_interval', 'compare', 'write_ab_sheet', 'tally_ab_sheet']
 
-# %% ../../nbs/library/runs/comparing.ipynb #2b2fe5fb
+# %% ../../nbs/library/runs/comparing.ipynb #00b790bb
 import csv
 import json
 import random
@@ -21,7 +21,7 @@ from scipy.stats import bootstrap
 from ..core.records import inert, read_record, write_record
 from ..data.columns import Naming
 from ..data.tables import delimited
-from ..data.text_files import lines_of, text_of
+from ..data.text_files import Text
 
 # %% ../../nbs/library/runs/comparing.ipynb #0b4a1681
 def predictions(run: Path) -> list[dict[str, Any]]:
@@ -96,13 +96,13 @@ def write_ab_sheet(
     )
     return key
 
-# %% ../../nbs/library/runs/comparing.ipynb #209289ab
+# %% ../../nbs/library/runs/comparing.ipynb #d416d005
 def tally_ab_sheet(sheet: str | Path, key: str | Path | None = None) -> dict[str, dict[str, int] | int]:
     "How often each run won, and the numbers of ties and of unanswered rows."
     record = read_record(Path(sheet).with_suffix(".key.json") if key is None else Path(key))
     unseen, counts = dict(record["run_shown_as_a"]), Counter[int | str]()
     path, naming = Path(sheet), Naming(source="id")
-    for _, row in delimited(list(lines_of(text_of(path.read_bytes(), path), path)), naming, path):
+    for _, row in delimited(Text(path), naming, path):
         if "better" not in row:
             raise ValueError(f"The first line of {sheet} must name the columns 'id' and 'better'.")
         number, answer = row["id"], row["better"].lower()

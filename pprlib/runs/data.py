@@ -6,12 +6,12 @@
 __all__ = ['find_data', 'some_of', 'splits_for', 'PseudoPairs', 'pseudo_pairs', 'prefix_for', 'rows_for', 'fingerprint',
            'notice_seen']
 
-# %% ../../nbs/library/runs/data.ipynb #fb7d3c09
+# %% ../../nbs/library/runs/data.ipynb #72df6109
 import hashlib
 import json
 import random
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -63,9 +63,9 @@ def some_of(split: Any, size: int | None, keep: Callable[[Row], bool] | None = N
     kept = order if keep is None else (index for index in order if keep(split[index]))
     return split.select(sorted(islice(kept, size))).to_list()
 
-# %% ../../nbs/library/runs/data.ipynb #cff8d1dd
+# %% ../../nbs/library/runs/data.ipynb #e027168d
 def _gold(settings: Settings) -> dict[str, Any]:
-    found = find_data(str(settings.gold), encoding=settings.encoding)
+    found = find_data(str(settings.gold), encoding=settings.encoding, numbers=settings.numbers)
     if {"validation", "test"} <= set(found):
         return {name: found[name] for name in ("validation", "test")}
     rows = [row for split in found.values() for row in split.to_list() if row["references"]]
@@ -83,7 +83,7 @@ def _gold(settings: Settings) -> dict[str, Any]:
 
 
 def _read(settings: Settings) -> DatasetDict:
-    names = ("source_column", "reference_column", "label_column", "encoding")
+    names = ("source_column", "reference_column", "label_column", "encoding", "numbers")
     return find_data(settings.dataset, **{name: getattr(settings, name) for name in names})
 
 
@@ -172,10 +172,11 @@ def fingerprint(rows: Sequence[Row], skip: Collection[str] = ()) -> dict[str, An
         )
     return {"rows": len(rows), "sha256": digest.hexdigest()}
 
-# %% ../../nbs/library/runs/data.ipynb #fb8043f9
+# %% ../../nbs/library/runs/data.ipynb #23b207a2
 def notice_seen(settings: Settings, record: dict[str, Any]) -> None:
     "Say how many of the rows to evaluate on were the training rows of the run that wrote `record`."
-    found, trained = _read(settings), record["data"].get("train")
+    found = _read(replace(settings, numbers=record["settings"].get("numbers", False)))
+    trained = record["data"].get("train")
     if trained and list(found) == ["train"] and len(set((whole := found["train"])["source"][:])) > 9:
         rows = some_of(with_held_out(found, aloud=False)["train"], trained["rows"])
         if fingerprint(rows, renamed(whole)) == trained:

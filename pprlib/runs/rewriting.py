@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AT_ONCE', 'spelt', 'rewrite_file']
 
-# %% ../../nbs/library/runs/rewriting.ipynb #9d4946c2
+# %% ../../nbs/library/runs/rewriting.ipynb #cdff7615
 import csv
 import io
 import json
@@ -18,22 +18,21 @@ from typing import Any
 from ..core.records import checksum, inert, read_record, write_record
 from ..core.terminal import bar, harmless, say
 from ..data.reading import every_row
-from ..data.text_files import lines_of, text_of
+from ..data.text_files import Text
 from ..metrics.utility import Row
 from .data import fingerprint
 from ..training.trained import load_model, model_folder
 
 AT_ONCE = 256  # rows between one write and the next
 
-# %% ../../nbs/library/runs/rewriting.ipynb #c60ce28c
+# %% ../../nbs/library/runs/rewriting.ipynb #5316dc7b
 def _rows_in(file: str | None, source_column: str | None, encoding: str | None) -> list[dict[str, Any]]:
     piped = file in (None, "-")
     if piped and file is None and sys.stdin.isatty():
         raise ValueError("Give a file of sentences, or pipe them in.")
     path = Path("standard input" if piped else str(file)).expanduser()
     if piped or (path.suffix.lower() == ".txt" and path.is_file() and not source_column):
-        text = text_of(sys.stdin.buffer.read() if piped else path.read_bytes(), path, encoding)
-        return [{"source": line} for line in lines_of(text, path)]
+        return [{"source": line} for line in Text(path, encoding, sys.stdin.buffer.read() if piped else None)]
     return every_row(str(file), source_column, encoding)
 
 

@@ -200,7 +200,7 @@ class Run(Materials):
             raise
         self.results["seconds"][name] = round(time.perf_counter() - start, 1)
 
-# %% ../../nbs/library/runs/run.ipynb #c17deacc
+# %% ../../nbs/library/runs/run.ipynb #51928f37
 def _history(trainer: Any) -> dict[str, Any]:
     state, args = trainer.state, trainer.args
     own = {name: shareable(value) for name, value in own_settings(args).items()}
@@ -213,15 +213,18 @@ def _history(trainer: Any) -> dict[str, Any]:
     }
 
 
+def _score_untrained(run: Run) -> None:
+    with run.stage("before"):
+        rows = run.data["test"]
+        run.before = [text for (text,) in generate(run.generator, rows)]
+        run.results["before"] = audited(rows, run.before, score(run.utility, rows, run.before))
+        run.results["corpus_before"] = run.corpus_figures(run.before)
+
+
 def train(run: Run) -> None:
     "Score the untrained model, train or resume, and save the best checkpoint as `model/`."
-    rows = run.data["test"]
     run.generator = run.trainers[-1]._generator  # fitted to the data
-    if run.is_main:
-        with run.stage("before"):
-            run.before = [text for (text,) in generate(run.generator, rows)]
-            run.results["before"] = audited(rows, run.before, score(run.utility, rows, run.before))
-            run.results["corpus_before"] = run.corpus_figures(run.before)
+    on_main(partial(_score_untrained, run))
     with run.stage("train"):
         for trainer in run.trainers:
             if checkpoint := last_whole_checkpoint(trainer.args.output_dir):

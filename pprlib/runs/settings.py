@@ -22,7 +22,7 @@ from .presets import BUDGETS, preset_for
 WEAK_METHODS = ("ws", "ltsl", "mbrpg", "mbrpg+ppr")
 PARAPHRASING = ("paraphrase", "bert_ibleu", "bip", "parascore")
 
-# %% ../../nbs/library/runs/run_settings.ipynb #43a3ceea
+# %% ../../nbs/library/runs/run_settings.ipynb #53a27efa
 @dataclass(frozen=True)
 class WhatToTrain:
     method: str = setting(
@@ -53,6 +53,7 @@ class WhatToRead:
     reference_column: str | None = setting("the column of good outputs; several with commas between, or none")
     label_column: str | None = setting("a 0/1 column whose 1s are kept, or none")
     encoding: str | None = setting("the files' encoding, if the guess is wrong")
+    numbers: bool = setting("false keeps a table's columns of numbers as text", True)
     gold: str | None = setting("true pairs to validate and test on, in place of a part of dataset")
     neighbours: int | None = setting("pairs to retrieve for a sentence; 0 uses the data's own pairs", least=0)
     search_server: str | None = setting("the URL of OpenSearch or Elasticsearch, to retrieve with")

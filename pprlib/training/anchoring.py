@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Anchor', 'loss_and_divergence']
 
-# %% ../../nbs/library/training/anchoring.ipynb #d3e2b100
+# %% ../../nbs/library/training/anchoring.ipynb #ec6d41e1
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +17,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..core.pretrained import evaluating
-from ..generation.generator import Batch, Generator
+from ..generation.batches import Batch
+from ..generation.generator import Generator
 from ..losses.anchor import divergence
 from ..losses.edges import Group, Term, edges_of, look_up, nodes_of, total_loss
 from .step import sequences_of

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ANCHOR', 'notice_ties', 'WarmingTrainer', 'checked_terms', 'AnchoredTrainer', 'ExploringTrainer']
 
-# %% ../../nbs/library/training/exploring.ipynb #c834d11b
+# %% ../../nbs/library/training/exploring.ipynb #91cd471d
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from ..core.checks import notice
+from ..generation.batches import Batch
 from ..generation.conventions import conventions
-from ..generation.generator import Batch
 from ..losses.edges import Group, Term
 from ..metrics.utility import Row, score
 from .anchoring import Anchor, loss_and_divergence

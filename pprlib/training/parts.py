@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['collate', 'Plan', 'shares_of', 'as_one_batch', 'through_forward', 'check_finite', 'mean_figures']
 
-# %% ../../nbs/library/training/parts.ipynb #4fc9f803
+# %% ../../nbs/library/training/parts.ipynb #0a0fb910
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core.processes import from_everyone
-from ..generation.generator import Batch
+from ..generation.batches import Batch
 from ..losses.edges import Group, Term
 from ..metrics.utility import Row
 

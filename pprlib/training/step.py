@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_groups', 'sequences_of', 'loss_of']
 
-# %% ../../nbs/40_step.ipynb #7170d280
+# %% ../../nbs/40_step.ipynb #5f999037
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
@@ -13,7 +13,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ..generation.generator import Batch, Generator
+from ..generation.batches import Batch
+from ..generation.generator import Generator
 from ..losses.edges import Group, Term, Tokens, total_loss
 from ..metrics.audit import describe
 from ..metrics.utility import Row, Utility, score_beams

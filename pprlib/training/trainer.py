@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PlanningTrainer', 'SavingTrainer', 'MLETrainer']
 
-# %% ../../nbs/library/training/trainer.ipynb #a25a3d23
+# %% ../../nbs/library/training/trainer.ipynb #d88b9ad5
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ from torch import Tensor
 from ..core.checks import notice
 from ..core.names import named
 from ..generation.adapters import save_merged
+from ..generation.batches import Batch
 from ..generation.fitting import check_limits, count_unknown
-from ..generation.generator import Batch
 from ..generation.loading import stamped
 from ..losses.edges import Group, Term, edges_of, likelihood, nodes_of
 from ..metrics.trl import Logged
