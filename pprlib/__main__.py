@@ -100,7 +100,7 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
             "--" + name.replace("_", "-"), help=one.metadata["help"], **{"metavar": "X"} | shape
         )
 
-# %% ../nbs/library/runs/command_line.ipynb #b3799b25
+# %% ../nbs/library/runs/command_line.ipynb #851c4e66
 def parser() -> argparse.ArgumentParser:
     "The parser of all four commands."
     top = _Parser("pprlib", description="Train a text-to-text model toward the metric you care about.")
@@ -124,7 +124,7 @@ def parser() -> argparse.ArgumentParser:
         "dataset",
         "reference_column",
         "label_column",
-        "numbers",
+        "verbatim",
         "metrics",
         "beam_sizes",
         "judge",

@@ -28,6 +28,7 @@ CASES = {
     "PPR with a chat model and LoRA": EXPLORING | {"lora": True},
     "GRPO with a chat model and LoRA": {"num_beams": 3, "lora": True},
     "MBRPG": {"credit": "batch", "lookahead": 2, "mle_warmup_steps": 1},
+    "MBRPG by gold": {"credit": "gold", "lookahead": 2},
     "MBRPG by pair": {"credit": "pair", "lookahead": 2, "mle_warmup_steps": 1},
 }
 
@@ -63,7 +64,7 @@ def train_all(model, encoder, chat_model, folder):
         start = torch.nn.utils.parameters_to_vector(trainer.model.parameters())
         trainer.train()
         found[name] = (torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - start).detach()
-        if "credit" in settings:
+        if settings.get("credit") in ("batch", "pair"):
             found[f"{name}: rewards"] = torch.tensor([one["rewards"] for one in trainer._agent.rounds]) / 100
     return found
 

@@ -223,3 +223,34 @@ def test_a_selector_that_wants_nothing_still_selects_and_is_pushed_back():
 def test_mistakes(make, settings, message):
     with pytest.raises(ValueError, match=message):
         make(**settings)
+
+
+def noisy(count, share):
+    """Pairs of which the first `share` have another pair's reference."""
+    rows, others = pairs(count, seed=2), pairs(count, seed=3)
+    return [
+        {**row, "references": others[n]["references"]} if n < share * count else row
+        for n, row in enumerate(rows)
+    ]
+
+
+def test_sifting_trains_on_the_true_pairs_and_plans_nothing(make, monkeypatch, caplog):
+    trainer, seen = make(noisy(200, 0.6), credit="gold", mle_warmup_steps=None, max_steps=8), []
+    monkeypatch.setattr(trainer, "_update", lambda rows: seen.append(rows) or 0.0)
+    monkeypatch.delattr(Planner, "plan")
+    trainer.train()
+    true = [row["references"] == [row["source"]] for batch in seen for row in batch]
+    assert len(true) > 35 and sum(true) > 0.95 * len(true) and max(map(len, seen)) <= 6
+    assert trainer.args.prefix == "" and "The selector keeps" not in caplog.text
+
+
+@pytest.mark.parametrize("share, message", [(0, "nearly every pair"), (1, "hardly any pair")])
+def test_a_selector_that_keeps_all_or_nothing_says_so_and_still_trains(make, caplog, share, message):
+    trainer = make(noisy(200, share), credit="gold")
+    assert message in caplog.text
+    assert math.isfinite(trainer.train().training_loss)
+
+
+def test_a_score_column_of_the_users_is_kept(make):
+    scored = make([row | {"score": 7} for row in noisy(20, 0.5)], credit="gold").scored_pairs()
+    assert set(scored["score_2"]) == {7} and max(scored["score"]) < 1

@@ -131,6 +131,8 @@ def test_the_stated_depth_of_json_is_the_real_one(read, opening, closing):
         (["12", ""], [12, None]),
         (["1", "2.50e-01"], [1.0, 0.25]),
         (["007", "8"], ["007", "8"]),
+        (["5", "1.200"], ["5", "1.200"]),
+        (["5.125", "1.200"], [5.125, 1.2]),
         (["1", "NA"], ["1", "NA"]),
         (["12345678901234567890", "1"], ["12345678901234567890", "1"]),
         (["", ""], ["", ""]),
@@ -141,7 +143,7 @@ def test_a_column_of_numbers_holds_numbers(tmp_path, cells, expected):
     found = read_examples(path).to_dict()
     assert repr(found["n"]) == repr(expected)
     assert (found["source"], found["references"]) == (["1", "3"], [["2"], ["4"]])
-    assert read_examples(path, numbers=False).to_dict()["n"] == cells
+    assert read_examples(path, verbatim=True).to_dict()["n"] == cells
 
 
 @pytest.fixture
@@ -159,6 +161,17 @@ def test_identifiers_and_texts_in_json_are_no_numbers(whole):
         {"source": "a", "references": [], "user_id": "1", "paid": 2}
     ]
     assert whole("mine.jsonl", jsonl({"source": "a", "n": "1"}, {"source": "b", "n": "2"}))[0]["n"] == "1"
+
+
+def test_the_cell_that_keeps_numbers_as_text_is_named(whole, caplog):
+    whole("mine.csv", "source,n\na,1\nb,2\nc,about 3")
+    assert "the column 'n' stays text, since 'about 3'" in caplog.text
+
+
+def test_accents_are_joined_to_their_letters(whole):
+    text = jsonl({"source": "the\u0301", "target": "cafe\u0301"})
+    assert whole("mine.json", text) == [{"source": "th\xe9", "references": ["caf\xe9"]}]
+    assert whole("mine.json", text, verbatim=True)[0]["source"] == "the\u0301"
 
 
 def test_what_only_a_late_row_shows(whole, monkeypatch):

@@ -124,10 +124,10 @@ def test_a_run_that_began_with_numbers_as_text_goes_on_so(earlier):
     )
     own = {"model": "start", "dataset": "mine.csv", "utility": "mine.py:f", "output_dir": "run"}
     command = ["train", *flags(own | {"max_steps": 4})]
-    assert main(command + ["--numbers", "false"] * earlier) == 1
+    assert main(command + ["--verbatim"] * earlier) == 1
     if earlier:  # those releases had no such setting
         mark = json.loads(Path("run/unfinished.json").read_text())
-        del mark["run"]["numbers"], mark["asked"][mark["asked"].index("numbers")]
+        del mark["run"]["verbatim"], mark["asked"][mark["asked"].index("verbatim")]
         Path("run/unfinished.json").write_text(json.dumps(mark))
     Path("mended").touch()
     assert main(command) == 0 and read_record(Path("run/results.json"))["resumed"]

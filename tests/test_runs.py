@@ -1,4 +1,6 @@
+import itertools
 import json
+import random
 import subprocess
 import sys
 from dataclasses import fields
@@ -12,6 +14,7 @@ import pprlib
 from pprlib.core.records import read_record
 from pprlib.runs.folder import claim_folder, home
 from pprlib.runs.inputs import config_for
+from pprlib.runs.report import summarise
 from pprlib.runs.results import evaluate, save
 from pprlib.runs.run import Run, train
 from pprlib.runs.settings import Settings, resolve
@@ -139,6 +142,30 @@ def test_plain_sentences_and_a_few_gold_pairs_go_through_both_papers(tiny, rows,
 def test_a_noisy_corpus_is_scored_as_it_is(tiny, rows):
     run = finish(tiny | {"method": "mbrpg", "neighbours": 0})
     assert pprlib.read_examples(run.folder / "pairs.jsonl").remove_columns("score").to_list() == rows[:16]
+
+
+@pytest.mark.parametrize("model", ["t5", "llama"])
+def test_own_pairs_are_sifted_and_ppr_goes_on_with_those_that_are_kept(tiny, saved, tmp_path, model, capfd):
+    texts = [" ".join(words) for words in itertools.permutations("abcdefg", 3)]
+    random.Random(0).shuffle(texts)
+    noisy = [f"{text},{text if n % 2 else 'p q'},row {n}\n" for n, text in enumerate(texts[:100])]
+    (tmp_path / "noisy.csv").write_text("".join(["source,reference,origin\n", *noisy]))
+    (tmp_path / "gold.csv").write_text("source,reference\n" + "".join(f"{t},{t}\n" for t in texts[100:140]))
+    own = {"dataset": str(tmp_path / "noisy.csv"), "gold": str(tmp_path / "gold.csv"), "model": saved(model)}
+    run = finish(tiny | own | {"method": "mbrpg+ppr", "neighbours": 0, "ppr_steps": 2, "utility": "chrf"})
+    kept = pprlib.read_examples(run.folder / "kept.jsonl")["origin"][:]
+    assert kept == [f"row {n}" for n in range(1, 100, 2)] and run.results["selector"]["kept"] == 50
+    assert [row["origin"] for row in run.trainers[1].train_dataset] == kept
+    summarise(run)
+    assert capfd.readouterr().err.count("-> 'p q'") >= 5
+
+
+@pytest.mark.parametrize(
+    "more", [{"branches": 3}, {"credit": "pair"}, {"preset": "paper"}, {"neighbours": 3}]
+)
+def test_a_run_that_asks_for_planning_gets_it(more):
+    settings = resolve({"method": "mbrpg", "neighbours": 0} | more)
+    assert settings.credit != "gold" and settings.recipe == "paper"
 
 
 def test_translation_with_the_users_own_constraints(tiny, rows, tmp_path):

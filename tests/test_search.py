@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 from tiny import BOS, EOS, PAD, tiny_model, uneven_batch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pprlib import beam_search
 from pprlib.generation import plain, search
@@ -152,3 +153,34 @@ def test_bad_arguments():
         beam_search(model, *batch, num_beams=0)
     with pytest.raises(ValueError, match="max_new_tokens must be at least 1"):
         beam_search(model, *batch, max_new_tokens=0)
+
+
+class Calls(TorchDispatchMode):
+    """Counts the kernels that are called, and the calls whose result the host must wait for."""
+
+    kernels = syncs = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        masks = name == "index" and any(one is not None and one.dtype == torch.bool for one in args[1])
+        counts = name in ("nonzero", "item", "is_nonzero", "_local_scalar_dense") or (
+            name == "where" and len(args) == 1
+        )
+        self.kernels, self.syncs = self.kernels + 1, self.syncs + (masks or counts)
+        return func(*args, **(kwargs or {}))
+
+
+def test_as_on_a_gpu_a_token_costs_one_sync_and_a_source_costs_no_more_kernels(family, monkeypatch):
+    model, begin = tiny_model(family), GrowingTree.__init__
+    expected = generated(model, *uneven_batch(), 5, 12)
+    monkeypatch.setattr(
+        GrowingTree, "__init__", lambda tree, *a: begin(tree, *a) or vars(tree).update(forgets=False)
+    )
+    assert search.beam_search(model, *uneven_batch(), 5, 12) == expected
+    model.generation_config.suppress_tokens = [EOS]  # so that every beam runs to its limit
+    found = {}
+    for sources, limit in [(2, 4), (2, 8), (6, 8)]:
+        batch = uneven_batch(lengths=(4, 2) * (sources // 2))
+        with Calls() as found[sources, limit]:
+            search.beam_search(model, *batch, 4, limit)
+    assert found[2, 8].syncs - found[2, 4].syncs == 4 and found[6, 8].kernels < 1.05 * found[2, 8].kernels

@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 class DamagedError(ValueError):
     "A file that should hold a record holds none."
 
-# %% ../../nbs/library/core/records.ipynb #d3afc76e
+# %% ../../nbs/library/core/records.ipynb #0bee0e4a
 @contextmanager
 def writing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
     "A text file that takes the name `path` once the block has ended well."
@@ -40,7 +40,7 @@ def writing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     "Save `rows` as JSON Lines."
     with writing(path) as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
 
 # %% ../../nbs/library/core/records.ipynb #40373f40
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -48,11 +48,11 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     with writing(path) as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
 
-# %% ../../nbs/library/core/records.ipynb #d8facc45
+# %% ../../nbs/library/core/records.ipynb #df69a2ab
 _PRESET_IN_1 = """scorer batch_size accumulation_steps num_beams learning_rate mle_warmup_steps max_steps
     epochs train_size validation_size test_size metrics beam_sizes prefix reference_weight
     pseudo_reference_weight ranking_weight value neighbours credit branches lookahead reward_scaling
-    selector_model selector_learning_rate ppr_steps numbers"""
+    selector_model selector_learning_rate ppr_steps verbatim"""
 
 
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -71,8 +71,8 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record["format_version"]
     except (ValueError, KeyError, TypeError):
         raise DamagedError(f"{path} is damaged, or pprlib did not write it.") from None
-    if "run" in record:  # a stopped run that doesn't say so began with a table's numbers as text
-        record["run"].setdefault("numbers", False)
+    if "run" in record:  # a stopped run that doesn't say so began before there was another way to read
+        record["run"].setdefault("verbatim", True)
     if version == 1:
         return _from_version_1(record)
     if version != FORMAT_VERSION:

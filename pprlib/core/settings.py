@@ -154,23 +154,24 @@ class BRIOSettings:
     margin: float = papers("", 0.1, least=0)
     length_exponent: float = papers("the power of the length that BRIO divides by", 1.0, least=0)
 
-# %% ../../nbs/library/core/settings.ipynb #eef1e423
+# %% ../../nbs/library/core/settings.ipynb #5c1e86b2
 @dataclass
 class MBRPGSettings:
-    recipe: str | None = setting("", "paper", kw_only=True, choices=("anchored", "paper"))
     branches: int = setting("selections that a round of MB-RPG tries", 2, least=1)
     lookahead: int = setting("updates that MB-RPG makes on each branch", 4, least=1)
     reward_scaling: bool = setting("measures MB-RPG's rewards against the recent ones", True)
     reward_window: int = setting("how many rewards count as recent", 20, least=2)
     select: bool = setting("false trains on every pair, with no selector", True, flag=NO_FLAG)
     credit: str = setting(
-        "what the selector is rewarded for: batch, as in the paper, or pair",
+        "what teaches the selector: batch, as in the paper, pair, or gold with no planning",
         "batch",
-        choices=("batch", "pair"),
+        choices=("batch", "pair", "gold"),
     )
     gold_batch_size: int = setting("true pairs that a round is measured on", 32, least=1)
     selector_model: str = setting("the selector's frozen encoder", "google-bert/bert-base-uncased")
-    selector_layer: int | None = setting("the layer of it to read; by default the middle one", least=0)
+    selector_layer: int | None = setting(
+        "the layer of it to read; by default the middle one, or 1 for gold", least=0
+    )
     selector_learning_rate: float | None = setting(
         "by default 3e-5, or 3e-3 with credit for each pair", least=0
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_numbers']
 
-# %% ../../nbs/library/data/numbers.ipynb #191d34ba
+# %% ../../nbs/library/data/numbers.ipynb #0a475999
 import re
 from uuid import uuid4
 
@@ -13,23 +13,36 @@ import pyarrow
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from ..core.checks import notice
+
 _TEXT = re.compile(r"source|(q|.*_)?id_?\d*")
 _WHOLE = r"-?(0|[1-9]\d{0,14})"
-_SPELLINGS = {"int64": _WHOLE, "float64": _WHOLE + r"(\.\d+)?([eE][-+]\d\d?)?"}
+_NUMBER, _THOUSANDS = _WHOLE + r"(\.\d+)?([eE][-+]\d\d?)?", r"-?[1-9]\d{0,2}\.\d{3}"
 
-# %% ../../nbs/library/data/numbers.ipynb #c032b24c
-def _typed(cells: pyarrow.ChunkedArray) -> pyarrow.ChunkedArray:
-    for kind, spelling in _SPELLINGS.items() if cells.type == pyarrow.string() else ():
-        if pc.all(pc.match_substring_regex(cells, f"^({spelling})?$")).as_py():
-            numbers = pc.if_else(pc.equal(cells, ""), None, cells).cast(kind)
-            return numbers if numbers.null_count < len(cells) else cells
+# %% ../../nbs/library/data/numbers.ipynb #5df5da4a
+def _others(cells: pyarrow.ChunkedArray, spelling: str) -> pyarrow.ChunkedArray:
+    "The cells that are neither empty nor spelt so."
+    return cells.filter(pc.invert(pc.match_substring_regex(cells, f"^({spelling})?$")))
+
+
+def _typed(cells: pyarrow.ChunkedArray, name: str) -> pyarrow.ChunkedArray:
+    if cells.type != pyarrow.string() or not pc.any(pc.match_substring_regex(cells, f"^{_NUMBER}$")).as_py():
+        return cells
+    filled, broken = len(_others(cells, "")), _others(cells, _WHOLE)
+    ambiguous = len(broken) < filled and not len(_others(broken, _THOUSANDS))
+    if not len(odd := broken if ambiguous else _others(broken, _NUMBER)):
+        return pc.if_else(pc.equal(cells, ""), None, cells).cast("float64" if len(broken) else "int64")
+    if len(odd) < filled / 2:
+        notice(
+            f"{name} stays text, since {odd[0].as_py()!r:.60} is no plain number. Respell it, if it is one."
+        )
     return cells
 
 
-def with_numbers(examples: Dataset) -> Dataset:
+def with_numbers(examples: Dataset, where: str) -> Dataset:
     "The examples from a table, with each column of numbers as numbers, and None for its empty cells."
-    table = examples.data
     columns = {
-        name: table[name] if _TEXT.fullmatch(name) else _typed(table[name]) for name in table.column_names
+        name: cells if _TEXT.fullmatch(name) else _typed(cells, f"{where}: the column {name!r}")
+        for name, cells in zip(examples.column_names, examples.data.columns, strict=True)
     }
     return Dataset(pyarrow.table(columns), fingerprint=uuid4().hex)

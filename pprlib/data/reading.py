@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['ENDINGS', 'read_examples', 'every_row']
 
-# %% ../../nbs/library/data/reading.ipynb #a6960a14
+# %% ../../nbs/library/data/reading.ipynb #a6322c83
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import datasets
 import pyarrow.parquet
@@ -122,7 +123,12 @@ def _locate(name: str) -> tuple[Any, str | None]:
             ) from None
     raise FileNotFoundError(f"There is no file or folder {name!r} (seen from {Path.cwd()}).")
 
-# %% ../../nbs/library/data/reading.ipynb #96d5c1a2
+# %% ../../nbs/library/data/reading.ipynb #4028d0b5
+def _composed(example: dict[str, Any]) -> dict[str, Any]:
+    cells = {name: normalize("NFC", cell) if type(cell) is str else cell for name, cell in example.items()}
+    return cells | {"references": [normalize("NFC", text) for text in example["references"]]}
+
+# %% ../../nbs/library/data/reading.ipynb #3a2901aa
 def read_examples(
     data: Any,
     split: str | None = None,
@@ -131,7 +137,7 @@ def read_examples(
     reference_column: str | int | None = None,
     label_column: str | int | None = None,
     encoding: str | None = None,
-    numbers: bool = True,
+    verbatim: bool = False,
 ) -> Dataset | DatasetDict:
     """Examples from a path, a Hub name or rows in memory: `source`, `references` and any other columns.
 
@@ -146,8 +152,9 @@ def read_examples(
     def read(one: Any, where: str) -> Dataset:
         records, is_table = _records(one, part, naming, encoding, where)
         where, kept_too = str(one) if isinstance(one, Path) else where, list[str]()
-        examples = to_dataset(examples_from(records, naming, where, kept_too), where)
-        examples = with_numbers(examples) if numbers and is_table else examples
+        rows = examples_from(records, naming, where, kept_too)
+        examples = to_dataset(rows if verbatim else map(_composed, rows), where)
+        examples = with_numbers(examples, where) if is_table and not verbatim else examples
         examples.info.supervised_keys = SupervisedKeysData("source", "\n".join(kept_too))
         return examples
 

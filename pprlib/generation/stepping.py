@@ -15,7 +15,7 @@ from torch import Tensor
 from .conventions import Limits, conventions, limits_of
 from .families import blocking, decoder_of, encode
 
-# %% ../../nbs/fast/05_stepping.ipynb #ab833e97
+# %% ../../nbs/fast/05_stepping.ipynb #4bf50b1e
 class GrowingTree:
     "The decoder's state while beams grow. It starts with one beam for each source."
 
@@ -29,6 +29,7 @@ class GrowingTree:
         self.values = list(self.keys)
         self.depths = input_ids[:, :0]  # (sources, nodes)
         self.sees = self.depths[:, None].bool()  # (sources, beams, nodes)
+        self.forgets = input_ids.is_cpu
 
     def step(self, tokens: Tensor, live: Tensor | None = None) -> Tensor:
         "Feed each beam its latest token, `live` or not. (sources, beams) -> states (sources, beams, width)."
@@ -39,16 +40,20 @@ class GrowingTree:
         self.sees, self.depths = torch.cat([self.sees, itself], 2), torch.cat([self.depths, depths], 1)
         self.bias = blocking(self.sees)[:, None]
         if self.by_distance is not None:
-            self.bias = self.bias + F.embedding(self.depth - self.depths, self.by_distance).mT[:, :, None]
+            by_head = F.embedding(self.depth - self.depths, self.by_distance).mT.contiguous()
+            self.bias = self.bias + by_head[:, :, None]
         self.depth += 1
         return self.decoder.states(tokens, depths, self._attend_self, self._attend_source)
 
     def follow(self, parents: Tensor, unfinished: Tensor) -> None:
         "Keep the `unfinished` sources (indices), whose new beams continue `parents` (unfinished, beams)."
-        if len(unfinished) < len(self.sources):
+        sees, fewer = self.sees[unfinished[:, None], parents], len(unfinished) < len(self.sources)
+        if fewer:
             self.memory = self.memory.select(unfinished)
             self.sources, self.limits = self.sources[unfinished], self.limits[unfinished]
-        sees = self.sees[unfinished[:, None], parents]
+        elif not self.forgets or sees.shape[1] == 1:  # a single beam sees every node
+            self.sees = sees
+            return
         seen, nodes = sees.any(1).sort(dim=1, descending=True, stable=True)
         nodes = nodes[:, seen.any(0)]  # the seen nodes first, and no more columns than the fullest row needs
         self.sees = sees.take_along_dim(nodes[:, None], 2)

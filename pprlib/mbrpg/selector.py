@@ -36,7 +36,7 @@ def summary(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
     whole = [F.cosine_similarity(x.sum(1), y.sum(1)), (in_x.sum(1) / in_y.sum(1)).log().abs()]
     return torch.stack([*_matches(cosines.amax(2), in_x), *_matches(cosines.amax(1), in_y), *whole], 1)
 
-# %% ../../nbs/51_selector.ipynb #1e2983df
+# %% ../../nbs/51_selector.ipynb #ce4b42c0
 class States:
     "Turns pairs into states, with the lowest `layer` layers of `model`. By default, half of them."
 
@@ -64,10 +64,10 @@ class States:
         ids = list(
             map(tuple, tokenize(self._tokenizer, new, token_limit(self._tokenizer, self._encoder.config)))
         )
-        vectors = embed(self._encoder, ids)
-        for text, own in zip(new, ids, strict=True):
-            self._vectors[text] = vectors[own].to("cpu", torch.float16)
-            self._size += vectors[own].numel()
+        if vectors := embed(self._encoder, ids):
+            joined = torch.cat([vectors[own] for own in ids]).to("cpu", torch.float16)  # one trip from a GPU
+            self._vectors.update(zip(new, map(torch.clone, joined.split(list(map(len, ids)))), strict=True))
+            self._size += joined.numel()
 
 # %% ../../nbs/51_selector.ipynb #185f0c06
 class Selector(nn.Module):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SelectingTrainer', 'one_reference_each', 'MBRPGTrainer']
 
-# %% ../../nbs/library/mbrpg/mbrpg_trainer.ipynb #7a6a3ca2
+# %% ../../nbs/library/mbrpg/mbrpg_trainer.ipynb #0f852571
 import random
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,31 +15,25 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from datasets import Dataset
 from torch import Tensor
 
 from ..core.names import named
 from ..core.pretrained import evaluating
 from ..core.processes import shared
-from ..core.terminal import bar
-from ..data.examples import to_dataset
 from .agent import Agent, Round
 from .credit import adam_direction, credit_loss, slopes
 from .planning import Planner, reward
 from .selector import States, draw, reinforce
-from .updates import RoundTrainer
+from .sifting import CUT, SiftingTrainer, fit_to_gold, notice_extremes
 from ..metrics.utility import Row
 from ..training.choosing import checked_rows
 from ..training.configs import MBRPGConfig
 from ..training.references import reference_loss, reference_losses
 
-# %% ../../nbs/library/mbrpg/mbrpg_trainer.ipynb #fe96e862
-class SelectingTrainer(RoundTrainer):
+# %% ../../nbs/library/mbrpg/mbrpg_trainer.ipynb #c68a59cf
+class SelectingTrainer(SiftingTrainer):
     "The rounds of MB-RPG."
 
-    _gold: list[Row]
-    _states: States
-    _agent: Agent
     _planner: Planner | None = None
 
     def _round(self, rows: list[Row]) -> float:
@@ -50,6 +44,8 @@ class SelectingTrainer(RoundTrainer):
         if not a.select or step < a.warmup_of(self.state.max_steps):
             whole = (batch[:: 1 + a.select] for batch in dealt[: a.lookahead])  # an offer is two batches
             return fmean(self._update([rows[i] for i in batch]) for batch in whole)
+        if a.credit == "gold":
+            return self._sift(rows)
         chance = random.Random(f"{a.seed} {step}")
         gold = chance.sample(self._gold, min(a.gold_batch_size, len(self._gold)))
         coins = torch.Generator().manual_seed(chance.getrandbits(63))
@@ -105,7 +101,7 @@ def one_reference_each(rows: Sequence[Row]) -> list[Row]:
     "A row for each reference of each row."
     return [{**row, "references": [text]} for row in rows for text in row["references"]]
 
-# %% ../../nbs/library/mbrpg/mbrpg_trainer.ipynb #32d87d0a
+# %% ../../nbs/library/mbrpg/mbrpg_trainer.ipynb #7a9d04bc
 @named("method", "ws", "ltsl", "mbrpg", "mbrpg+ppr")
 class MBRPGTrainer(SelectingTrainer):
     """Train on the noisy pairs of `train_dataset`, guided by the gold pairs of `eval_dataset`.
@@ -121,9 +117,14 @@ class MBRPGTrainer(SelectingTrainer):
         super().__init__(model, args, **kwargs)
         self.train_dataset: list[Row] = one_reference_each(self.train_dataset)
         if self.args.select:
-            self._states = States(self.args.selector_model, self.args.selector_layer)
+            layer = self.args.selector_layer or (1 if self.args.credit == "gold" else None)
+            self._states = States(self.args.selector_model, layer)
             sample = random.Random(0).sample(self.train_dataset, min(256, len(self.train_dataset)))
-            self._agent = Agent(self._states(sample), self.args)
+            self._agent = Agent(states := self._states(sample), self.args)
+            if self.args.credit == "gold":
+                checked = random.Random(0).sample(self._gold, min(256, len(self._gold)))
+                fit_to_gold(self._agent.selector, self._states(checked), states)
+                notice_extremes(self._scores(sample), CUT)
 
     def _check(self, rows: Sequence[Row], args: Any) -> None:
         args.warmup_of(args.max_steps)
@@ -153,15 +154,3 @@ class MBRPGTrainer(SelectingTrainer):
         super()._load_optimizer_and_scheduler(checkpoint)
         if self.args.select:
             self._agent.load(Path(checkpoint, "selector.pt"))
-
-    def scored_pairs(self) -> Dataset:
-        "The training pairs, with the selector's probability for each in the column `score`."
-        if not self.args.select:
-            raise ValueError("With select=False there is no selector to score the pairs.")
-        rows, scores = self.train_dataset, []
-        for start in bar("Scoring pairs", range(0, len(rows), 1024), delay=2):
-            with torch.no_grad():
-                scores += (
-                    self._agent.selector(self._states(rows[start : start + 1024])).double().sigmoid().tolist()
-                )
-        return to_dataset([{**row, "score": score} for row, score in zip(rows, scores, strict=True)])

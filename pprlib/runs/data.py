@@ -63,9 +63,9 @@ def some_of(split: Any, size: int | None, keep: Callable[[Row], bool] | None = N
     kept = order if keep is None else (index for index in order if keep(split[index]))
     return split.select(sorted(islice(kept, size))).to_list()
 
-# %% ../../nbs/library/runs/data.ipynb #e027168d
+# %% ../../nbs/library/runs/data.ipynb #1d467c81
 def _gold(settings: Settings) -> dict[str, Any]:
-    found = find_data(str(settings.gold), encoding=settings.encoding, numbers=settings.numbers)
+    found = find_data(str(settings.gold), encoding=settings.encoding, verbatim=settings.verbatim)
     if {"validation", "test"} <= set(found):
         return {name: found[name] for name in ("validation", "test")}
     rows = [row for split in found.values() for row in split.to_list() if row["references"]]
@@ -83,7 +83,7 @@ def _gold(settings: Settings) -> dict[str, Any]:
 
 
 def _read(settings: Settings) -> DatasetDict:
-    names = ("source_column", "reference_column", "label_column", "encoding", "numbers")
+    names = ("source_column", "reference_column", "label_column", "encoding", "verbatim")
     return find_data(settings.dataset, **{name: getattr(settings, name) for name in names})
 
 
@@ -172,10 +172,10 @@ def fingerprint(rows: Sequence[Row], skip: Collection[str] = ()) -> dict[str, An
         )
     return {"rows": len(rows), "sha256": digest.hexdigest()}
 
-# %% ../../nbs/library/runs/data.ipynb #23b207a2
+# %% ../../nbs/library/runs/data.ipynb #2cac3cd0
 def notice_seen(settings: Settings, record: dict[str, Any]) -> None:
     "Say how many of the rows to evaluate on were the training rows of the run that wrote `record`."
-    found = _read(replace(settings, numbers=record["settings"].get("numbers", False)))
+    found = _read(replace(settings, verbatim=record["settings"].get("verbatim", True)))
     trained = record["data"].get("train")
     if trained and list(found) == ["train"] and len(set((whole := found["train"])["source"][:])) > 9:
         rows = some_of(with_held_out(found, aloud=False)["train"], trained["rows"])

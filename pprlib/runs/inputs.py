@@ -100,7 +100,7 @@ def config_for(settings: Settings, checkpoints: Path) -> Any:
     }
     return kind(**{f.name: named[f.name] for f in fields(kind) if named.get(f.name) is not None})
 
-# %% ../../nbs/library/runs/inputs.ipynb #b97560d7
+# %% ../../nbs/library/runs/inputs.ipynb #3de55b54
 def phases_of(settings: Any) -> list[Settings]:
     "The settings of each trainer that a run goes through."
     if settings.method != "mbrpg+ppr":
@@ -108,4 +108,5 @@ def phases_of(settings: Any) -> list[Settings]:
     both = replace(settings, minutes=settings.minutes and settings.minutes / 2)
     steps = None if settings.minutes else settings.ppr_steps
     second = replace(both, method="ppr", max_steps=steps, epochs=None, mle_warmup_steps=0)
-    return [replace(both, method="mbrpg", recipe="paper"), second]
+    recipe = settings.recipe if settings.credit == "gold" else "paper"
+    return [replace(both, method="mbrpg", recipe=recipe), second]

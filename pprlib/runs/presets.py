@@ -33,7 +33,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# %% ../../nbs/library/runs/presets.ipynb #83e5b90d
+# %% ../../nbs/library/runs/presets.ipynb #e49b8f06
 _SMALL_WEAK = {
     "neighbours": 5,
     "credit": "pair",
@@ -60,6 +60,10 @@ def _weak_preset(asked: Any) -> dict[str, Any]:
         values |= {"utility": "bleu", "beam_sizes": "1,4", "ppr_steps": None}
     elif asked.preset == "cpu":
         values["test_size"] = 128
+    if asked.credit == "gold":
+        values["mle_warmup_steps"] = 0
+        if asked.preset == "cpu":
+            del values["max_steps"]  # it has the minutes that plain fine-tuning has
     if asked.method == "ltsl":
         values |= {"branches": 1, "lookahead": 1, "reward_scaling": False, "credit": "batch"}
         values["max_steps"] = 4 * values["max_steps"] if "max_steps" in values else None
@@ -83,7 +87,7 @@ def _papers_on_a_cpu(asked: Any) -> dict[str, Any]:
         "beam_sizes": None,
     }
 
-# %% ../../nbs/library/runs/presets.ipynb #f4c1da77
+# %% ../../nbs/library/runs/presets.ipynb #7951dd2a
 _OWN_UTILITY = {"asset": "sari", "jfleg": "gleu", "commongen": "bleu+coverage"}
 
 
@@ -91,7 +95,7 @@ def preset_for(asked: Any) -> dict[str, Any]:
     "The values of the preset that `asked` names, for its task, method and model."
     check_choice("preset", asked.preset, PRESETS)
     values, bart = dict(PRESETS[asked.preset]), "bart" in (asked.model or "").lower()
-    if asked.preset != "paper" and (asked.recipe == "paper" or asked.weak):
+    if asked.preset != "paper" and (asked.recipe == "paper" or (asked.weak and asked.credit != "gold")):
         values |= _papers_on_a_cpu(asked)
     if asked.dataset in _OWN_UTILITY:
         values["utility"] = _OWN_UTILITY[asked.dataset]

@@ -62,7 +62,20 @@ def draw_candidates(run: Run, num_beams: int = 6) -> Any:
     figure.suptitle(rows[0]["source"], parse_math=False)
     return figure
 
-# %% ../../nbs/library/runs/summary.ipynb #6783f990
+# %% ../../nbs/library/runs/summary.ipynb #a6a965f1
+def _show_selector(run: Run) -> None:
+    found = run.results["selector"]
+    if "auc" in found:
+        say(f"The selector's AUC against the hidden true pairs: {found['auc']:.3f}")
+    say(
+        f"{found['kept']:,} of {len(run.scored):,} pairs reach the suggested cut of {found['cut']:.2f}. They "
+        "are in kept.jsonl, and all are in pairs.jsonl. The worst:"
+    )
+    for row in sorted(run.scored, key=lambda row: row["score"])[:5]:
+        say(f"  {row['score']:.2f}  {row['source']!r:.150} -> {row['references'][0]!r:.150}")
+    say("")
+
+
 def summarise(run: Run) -> None:
     "Tell the terminal the scores, a few outputs, and where the run is."
     say(f"\n{run.name} on {len(run.predictions)} {run.settings.evaluate_on} examples, greedy:")
@@ -73,8 +86,8 @@ def summarise(run: Run) -> None:
         say(
             f"{by_overlap(run.results).to_string()}\nLoss on the test pairs: {run.results['test_loss']:.3f}\n"
         )
-    if "auc" in run.results.get("selector", {}):
-        say(f"The selector's AUC against the hidden true pairs: {run.results['selector']['auc']:.3f}\n")
+    if "selector" in run.results:
+        _show_selector(run)
     for row in run.predictions[:5]:
         say(f"   {row['source']}\n-> {row['prediction']}")
     if "warning" in run.results:

@@ -26,7 +26,7 @@ from .run import Run
 from ..training.choosing import NOTHING_GAINED
 from ..training.references import reference_loss
 
-# %% ../../nbs/library/runs/results.ipynb #886b2481
+# %% ../../nbs/library/runs/results.ipynb #28ac29f2
 def _overlap(run: Run, outputs: Outputs) -> dict[str, dict[str, float]]:
     places, rows = zip(
         *((i, row) for i, row in enumerate(run.data["test"]) if row["references"]), strict=True
@@ -44,12 +44,11 @@ def _overlap(run: Run, outputs: Outputs) -> dict[str, dict[str, float]]:
 
 
 def _selector(run: Run) -> dict[str, Any]:
-    trainer = run.trainers[0]
-    scored = trainer.scored_pairs().to_list()
-    write_lines(run.folder / "pairs.jsonl", scored)
-    return selector_figures([row["score"] for row in scored], run.pairs.truths) | {
-        "rounds": trainer._agent.rounds
-    }
+    trainer, cut = run.trainers[0], run.trainers[0].suggested_cut()
+    write_lines(run.folder / "pairs.jsonl", run.scored)
+    write_lines(run.folder / "kept.jsonl", kept := [row for row in run.scored if row["score"] >= cut])
+    figures = selector_figures([row["score"] for row in run.scored], run.pairs.truths)
+    return figures | {"cut": cut, "kept": len(kept), "rounds": trainer._agent.rounds}
 
 # %% ../../nbs/library/runs/results.ipynb #1ef660b4
 def _warning(results: dict[str, Any]) -> str | None:
@@ -104,7 +103,7 @@ def evaluate(run: Run) -> None:
             if labelled:
                 results["references"] |= run.judge(*references)
 
-# %% ../../nbs/library/runs/results.ipynb #3c52549b
+# %% ../../nbs/library/runs/results.ipynb #313c6834
 def plots(run: Run) -> dict[str, Any]:
     "The run's figures, by name."
     method = run.settings.label
@@ -115,8 +114,9 @@ def plots(run: Run) -> dict[str, Any]:
     if "log" in run.results:
         figures["learning_curve"] = learning_curve(run.results["log"], method)
     if selector := run.results.get("selector"):
-        figures |= {"branches": branch_plot(selector["rounds"]), "rewards": reward_plot(selector["rounds"])}
         figures["selector"] = selector_plot(selector)
+        if rounds := selector["rounds"]:
+            figures |= {"branches": branch_plot(rounds), "rewards": reward_plot(rounds)}
     for figure in figures.values():
         plt.close(figure)  # a notebook shows each where it asks for it
     return figures

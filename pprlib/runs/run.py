@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['shareable', 'shareable_utility', 'recorded', 'contents_of', 'Materials', 'Run', 'train']
 
-# %% ../../nbs/library/runs/run.ipynb #cc1f941d
+# %% ../../nbs/library/runs/run.ipynb #9fd39b1e
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +83,13 @@ def contents_of(settings: Settings) -> dict[str, str]:
         f"{name} (its contents have changed)": checksum(path) for name, path in paths.items() if path.exists()
     }
 
-# %% ../../nbs/library/runs/run.ipynb #c1dc486d
+# %% ../../nbs/library/runs/run.ipynb #6f16774b
 class Materials:
     "A run's model, metrics and rows."
 
     results: dict[str, Any]
     is_main: bool
+    trainers: list[Any]
 
     def _load(self, settings: Any, splits: dict[str, Any]) -> None:
         self.generator = load_generator(
@@ -122,6 +123,16 @@ class Materials:
         }
         self.results = {"settings": shared, "data": data, "processes": process_count()} | self.results
 
+    @property
+    def sifts(self) -> bool:
+        "Whether the run sifts the user's own pairs, so that PPR goes on with those that are kept."
+        return self.settings.credit == "gold" and not self.settings.neighbours
+
+    @cached_property
+    def scored(self) -> list[dict[str, Any]]:
+        "The noisy pairs with their scores, once the selector has been taught."
+        return self.trainers[0].scored_pairs().to_list()
+
     def corpus_figures(self, outputs: Sequence[str]) -> dict[str, float]:
         "The usual figure of each metric, and of each part of a sum, for one output of each test row."
         parts: dict[str, Utility] = {}
@@ -130,7 +141,7 @@ class Materials:
             parts |= zip(names, metric.parts if isinstance(metric, Weighted) else [metric], strict=True)
         return {name: corpus_figure(part, self.data["test"], outputs) for name, part in parts.items()}
 
-# %% ../../nbs/library/runs/run.ipynb #01f42290
+# %% ../../nbs/library/runs/run.ipynb #ae07082c
 class Run(Materials):
     "One model on its way through the stages. Without `training`, it is only there to be evaluated."
 
@@ -173,7 +184,8 @@ class Run(Materials):
         if phase.weak:
             rows = self.pairs.rows
         elif self.pairs is not None:
-            rows, validation = [{"source": text} for text in self.pairs.pool], validation[:64]
+            loose: list[Any] = [{"source": text} for text in self.pairs.pool]
+            rows, validation = self.pairs.rows if self.sifts else loose, validation[:64]
         trainer = trainer_class(phase.method)(
             self.generator.adapter or self.generator.model,
             config_for(phase, self.folder / "checkpoints" / phase.label),
@@ -200,7 +212,7 @@ class Run(Materials):
             raise
         self.results["seconds"][name] = round(time.perf_counter() - start, 1)
 
-# %% ../../nbs/library/runs/run.ipynb #51928f37
+# %% ../../nbs/library/runs/run.ipynb #b7a23348
 def _history(trainer: Any) -> dict[str, Any]:
     state, args = trainer.state, trainer.args
     own = {name: shareable(value) for name, value in own_settings(args).items()}
@@ -211,6 +223,12 @@ def _history(trainer: Any) -> dict[str, Any]:
         "best_step": state.best_global_step,
         "log": log,
     }
+
+
+def _kept(run: Run) -> list[Any]:
+    scores = [row["score"] for row in run.scored]
+    cut = min(run.trainers[0].suggested_cut(), max(scores))
+    return [row for row, score in zip(run.pairs.rows, scores, strict=True) if score >= cut]
 
 
 def _score_untrained(run: Run) -> None:
@@ -227,6 +245,8 @@ def train(run: Run) -> None:
     on_main(partial(_score_untrained, run))
     with run.stage("train"):
         for trainer in run.trainers:
+            if run.sifts and trainer is not run.trainers[0]:
+                trainer.train_dataset = _kept(run)
             if checkpoint := last_whole_checkpoint(trainer.args.output_dir):
                 say(f"Resuming from {checkpoint}")
                 run.results["resumed"] = True  # so the times are those of the last part

@@ -22,7 +22,7 @@ from .presets import BUDGETS, preset_for
 WEAK_METHODS = ("ws", "ltsl", "mbrpg", "mbrpg+ppr")
 PARAPHRASING = ("paraphrase", "bert_ibleu", "bip", "parascore")
 
-# %% ../../nbs/library/runs/run_settings.ipynb #53a27efa
+# %% ../../nbs/library/runs/run_settings.ipynb #63bf30d5
 @dataclass(frozen=True)
 class WhatToTrain:
     method: str = setting(
@@ -53,7 +53,7 @@ class WhatToRead:
     reference_column: str | None = setting("the column of good outputs; several with commas between, or none")
     label_column: str | None = setting("a 0/1 column whose 1s are kept, or none")
     encoding: str | None = setting("the files' encoding, if the guess is wrong")
-    numbers: bool = setting("false keeps a table's columns of numbers as text", True)
+    verbatim: bool = setting("keeps a table's numbers as text, and accents as they are stored", False)
     gold: str | None = setting("true pairs to validate and test on, in place of a part of dataset")
     neighbours: int | None = setting("pairs to retrieve for a sentence; 0 uses the data's own pairs", least=0)
     search_server: str | None = setting("the URL of OpenSearch or Elasticsearch, to retrieve with")
@@ -177,7 +177,7 @@ def as_meant(name: str, value: Any) -> Any:
     wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
     raise ValueError(f"The parameter {name} must be {wanted}, but it is {value!r}.")
 
-# %% ../../nbs/library/runs/run_settings.ipynb #00f574c7
+# %% ../../nbs/library/runs/run_settings.ipynb #3dd2f7f9
 def _check(settings: Settings) -> None:
     if ".py:" not in settings.method:
         check_choice("method", settings.method, [*names_of("method"), "file.py:terms"])
@@ -196,6 +196,13 @@ def _check(settings: Settings) -> None:
         raise ValueError("minutes must be above 0.")
 
 
+def _sifts(given: Mapping[str, Any]) -> bool:
+    "Whether the user brings pairs of their own, and has asked for nothing that needs planning."
+    planning = ("branches", "lookahead", "reward_scaling", "reward_window", "selector_learning_rate")
+    papers = "paper" in (given.get("preset"), given.get("recipe")) or any(name in given for name in planning)
+    return given.get("method") in ("mbrpg", "mbrpg+ppr") and given.get("neighbours") == 0 and not papers
+
+
 def resolve(parameters: Mapping[str, Any]) -> Resolved:
     "Checked settings: `parameters`, and the preset's values for those that are missing or None."
     for name in parameters:
@@ -204,7 +211,10 @@ def resolve(parameters: Mapping[str, Any]) -> Resolved:
     if len(budgets := [name for name in BUDGETS if name in given]) > 1:
         raise ValueError(f"Give {budgets[0]} or {budgets[1]}, not both.")
     asked = tuple(name for name, value in given.items() if value != getattr(Settings, name))
-    if given.get("preset") == "paper" or given.get("method") in ("ws", "ltsl", "mbrpg"):
+    if _sifts(given):
+        given.setdefault("credit", "gold")
+    plans = given.get("method") in ("ws", "ltsl", "mbrpg") and given.get("credit") != "gold"
+    if given.get("preset") == "paper" or plans:
         given.setdefault("recipe", "paper")
     given["recipe"] = recipe_for(given)
     settings = Resolved(**preset_for(Settings(**given)) | given, asked=asked)

@@ -139,7 +139,7 @@ class BRIOConfig(BRIOSettings, ExploringConfig):
                 "reference_weight and ranking_weight are both 0, so there is nothing to learn. Raise one."
             )
 
-# %% ../../nbs/library/training/configs.ipynb #eb00125c
+# %% ../../nbs/library/training/configs.ipynb #7cb69cac
 @dataclass
 class MBRPGConfig(MBRPGSettings, WarmingConfig):
     "Settings of `MBRPGTrainer`."
@@ -151,8 +151,12 @@ class MBRPGConfig(MBRPGSettings, WarmingConfig):
             raise ValueError(
                 "MB-RPG makes its own updates, without fp16, FSDP or DeepSpeed. bf16=True works."
             )
-        if not self.select:
+        if not self.select or self.credit == "gold":
             self.branches = 1
+        if self.credit != "gold":
+            self.recipe = self.recipe or "paper"
+        elif vars(self)["mle_warmup_steps"] is None:  # the selector is ready from the start
+            self.mle_warmup_steps = 0
         super().__post_init__()
 
     @property
