@@ -4,23 +4,27 @@
 
 # %% auto #0
 __all__ = ['MINUTES', 'SHARE', 'METRICS', 'PLANNING', 'spoilt', 'LowLossTrainer', 'trainer_for', 'pairs_of', 'noisy_run',
-           'run_noisy']
+           'shares_kept', 'run_noisy']
 
-# %% ../../nbs/report/noise.ipynb #032c9efe
+# %% ../../nbs/report/noise.ipynb #9d1e3a8a
 import random
 import time
 from collections.abc import Sequence
 from fnmatch import fnmatch
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from transformers import PrinterCallback
 
 from ..core.records import write_lines, write_record
 from ..core.terminal import say
 from ..generation.decoding import generate
+from ..mbrpg.selector import Selector, States
+from ..mbrpg.sifting import CUT, fit_to_gold
 from ..mbrpg.trainer import MBRPGTrainer, one_reference_each
 from ..metrics.audit import audit
 from ..metrics.utility import Row
@@ -82,7 +86,7 @@ def pairs_of(splits: Any) -> tuple[list[Row], list[Row]]:
     ]
     return random.Random(0).sample(pairs, min(6000, len(pairs))), gold
 
-# %% ../../nbs/report/noise.ipynb #b784db91
+# %% ../../nbs/report/noise.ipynb #eccb2062
 def noisy_run(data: Path, task: str, way: str, seed: int) -> tuple[Record, list[Row]]:
     "The record of one run on mismatched pairs, and its outputs."
     splits = find_data(str(data / task))
@@ -109,11 +113,28 @@ def noisy_run(data: Path, task: str, way: str, seed: int) -> tuple[Record, list[
         {"source": s, "prediction": t} for s, t in zip(sources, outputs, strict=True)
     ]
 
+# %% ../../nbs/report/noise.ipynb #813088fc
+def shares_kept(data: Path) -> Record:
+    "For each noise on each task, the shares of the true and of the spoilt pairs that are kept."
+    states, cases = States("distilbert/distilbert-base-uncased", 1), []
+    noises = [("none", 0.0), *product(("mismatched", "cut short", "copied"), (0.2, 0.6))]
+    for task in METRICS:
+        pairs, gold = pairs_of(find_data(str(data / task)))
+        for kind, share in noises:
+            rows, truths = spoilt(pairs[:756], kind, share, seed=0)
+            fit_to_gold(selector := Selector(sample := states(rows[:256])), states(gold), sample)
+            kept, true = selector(states(rows[256:])).sigmoid() >= CUT, torch.tensor(truths[256:])
+            shares = [round(part.float().mean().item(), 3) for part in (kept[true], kept[~true]) if len(part)]
+            cases.append({"task": task, "kind": kind, "share": share, "kept": shares})
+    return {"cases": cases}
+
 
 def run_noisy(folder: Path, data: Path, only: str) -> None:
     "Make the missing records whose names match `only`. The outputs go to `runs/noisy/`."
+    if fnmatch("noisy_selector", only) and not (folder / "noisy_selector.json").exists():
+        write_record(folder / "noisy_selector.json", shares_kept(data))
     ways = ("all", "true", "gold", "true_gold", "loss", "pair", "batch")
-    for seed, task, way in ((seed, task, way) for seed in range(3) for task in METRICS for way in ways):
+    for seed, task, way in product(range(3), METRICS, ways):
         name = f"noisy_{task}_{way}_seed{seed}"
         if fnmatch(name, only) and not (folder / f"{name}.json").exists():
             say(f"\nRun {name}")
