@@ -48,11 +48,11 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     with writing(path) as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
 
-# %% ../../nbs/library/core/records.ipynb #df69a2ab
+# %% ../../nbs/library/core/records.ipynb #30a78d0c
 _PRESET_IN_1 = """scorer batch_size accumulation_steps num_beams learning_rate mle_warmup_steps max_steps
     epochs train_size validation_size test_size metrics beam_sizes prefix reference_weight
     pseudo_reference_weight ranking_weight value neighbours credit branches lookahead reward_scaling
-    selector_model selector_learning_rate ppr_steps verbatim"""
+    selector_model selector_learning_rate ppr_steps"""
 
 
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -71,8 +71,6 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record["format_version"]
     except (ValueError, KeyError, TypeError):
         raise DamagedError(f"{path} is damaged, or pprlib did not write it.") from None
-    if "run" in record:  # a stopped run that doesn't say so began before there was another way to read
-        record["run"].setdefault("verbatim", True)
     if version == 1:
         return _from_version_1(record)
     if version != FORMAT_VERSION:

@@ -96,7 +96,7 @@ def unpacked(path: Path) -> Path:
     "`path` without its `.gz`, `.bz2` or `.xz`."
     return path.with_suffix("") if path.suffix.lower() in _PACKED else path
 
-# %% ../../nbs/library/data/text_files.ipynb #e371f2d8
+# %% ../../nbs/library/data/text_files.ipynb #e2e1df65
 class Text:
     "The file at `path`, or `raw` if that is given. To iterate gives its lines, without their ends."
 
@@ -117,10 +117,8 @@ class Text:
     def whole(self) -> str:
         with _opened(self.path, self._raw) as file:
             raw = file.read()
-        try:
-            return (
-                raw.decode(self.encoding).lstrip("\ufeff").removesuffix("\x1a")
-            )  # DOS ends a file with that
+        try:  # DOS ends a file with \x1a
+            return raw.decode(self.encoding).lstrip("\ufeff").removesuffix("\x1a")
         except UnicodeDecodeError as error:
             line = 1 + raw[: error.start].decode(self.encoding, "replace").count("\n")
             raise ValueError(

@@ -108,7 +108,7 @@ def splits_for(settings: Settings, training: bool = True) -> dict[str, Any]:
         )
     return dict(with_held_out(found))
 
-# %% ../../nbs/library/runs/data.ipynb #4c399b01
+# %% ../../nbs/library/runs/data.ipynb #d4015422
 @dataclass(frozen=True)
 class PseudoPairs:
     "Noisy pairs, the sentences that they were made of, and which are true as far as is known."
@@ -125,7 +125,10 @@ def pseudo_pairs(settings: Settings, rows: Sequence[Row], splits: dict[str, Any]
         if not (pairs := one_reference_each(rows)):
             raise ValueError("With neighbours at 0 the data must hold pairs, and it has no references.")
         if settings.gold is None:
-            notice("With no gold, the data's own validation pairs are trusted to be true.")
+            notice(
+                "With no gold, the data's own validation pairs are trusted to be true. If they are as noisy "
+                "as the rest, the selector learns nothing: check a few dozen pairs, and give them as gold."
+            )
         return PseudoPairs(pairs, pool, [False] * len(pairs))
     pairs = on_main(lambda: retrieve_pairs(pool, k, search_server=settings.search_server).to_list())
     return PseudoPairs(pairs, pool, are_gold(pairs, rows))

@@ -32,9 +32,10 @@ def home() -> Path:
     places = [Path.cwd(), *Path.cwd().parents, Path(pprlib.__file__).resolve().parents[1]]
     return next((place for place in places if (place / "nbs/90_experiments.ipynb").is_file()), Path.cwd())
 
-# %% ../../nbs/library/runs/folder.ipynb #565a889f
+# %% ../../nbs/library/runs/folder.ipynb #04e29e0f
 _MARK, _LOCK = "unfinished.json", ".lock"
 _LIVE = "is in use by a run that is still going"
+_UNSAID = vars(Settings()) | {"verbatim": True}  # how a release ran that had no such setting
 
 
 def _is_empty(folder: Path) -> bool:
@@ -45,8 +46,8 @@ def _is_empty(folder: Path) -> bool:
 def _obstacle(folder: Path, identity: Mapping[str, Any], reuse: bool) -> str | None:
     if not (folder / _MARK).exists() or (folder / "results.json").exists():
         return None if _is_empty(folder) else "is already in use"
-    newer = {name: value for name, value in vars(Settings()).items() if name in identity}
-    stored = newer | read_record(folder / _MARK)["run"]  # an earlier release ran with their defaults
+    newer = {name: value for name, value in _UNSAID.items() if name in identity}
+    stored = newer | read_record(folder / _MARK)["run"]
     if changed := [name for name in stored if stored[name] != identity.get(name)]:
         spare = reuse and _is_empty(folder)
         return None if spare else f"holds an unfinished run with another {', '.join(changed)}"
@@ -106,7 +107,7 @@ def claim_folder(
         with suppress(FileExistsError):
             return RunFolder(next(places), identity, asked, reuse=False)
 
-# %% ../../nbs/library/runs/folder.ipynb #3ed0c876
+# %% ../../nbs/library/runs/folder.ipynb #520f492b
 def begun_with(
     output_dir: str | None, name: str, settings: Mapping[str, Any], asked: Sequence[str]
 ) -> dict[str, Any]:
@@ -114,7 +115,7 @@ def begun_with(
     for folder in _unfinished(_stem(name)) if output_dir is None else [Path(output_dir).expanduser()]:
         if (folder / _MARK).is_file() and not _is_empty(folder):
             mark = read_record(folder / _MARK)
-            stored = {key: mark["run"].get(key, getattr(Settings, key)) for key in settings}
+            stored = {key: mark["run"].get(key, _UNSAID[key]) for key in settings}
             chosen = settings.keys() & {*asked, *mark["asked"]}
             if all(stored[key] == settings[key] for key in chosen):
                 return {key: value for key, value in stored.items() if value != settings[key]}
