@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTHING_GAINED', 'keeping_the_best', 'audit_of_references', 'describe_validation', 'ChoosingTrainer']
 
-# %% ../../nbs/library/training/choosing.ipynb #2cfbfdf7
+# %% ../../nbs/library/training/choosing.ipynb #75982a3c
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ from transformers import IntervalStrategy
 
 from ..core.checks import notice
 from ..core.terminal import say
-from ..metrics.audit import audit, audited
+from ..metrics.audit import audit
 from ..metrics.soundness import gaming_warning, spoilt
 from ..metrics.trl import Logged, scoring
 from ..metrics.utility import Row
