@@ -44,6 +44,7 @@ def uneven(sources, candidates):
 def train_all(model, encoder, chat_model, folder):
     found = {}
     for name, settings in CASES.items():
+        plans = settings.get("credit") in ("batch", "pair")
         kind = getattr(pprlib, f"{name.split()[0]}Trainer")
         args = kind.config_class(
             f"{folder}/{name}",
@@ -56,7 +57,7 @@ def train_all(model, encoder, chat_model, folder):
             save_steps=2,
             disable_tqdm=True,
             use_cpu=True,
-            **({} if "credit" in settings else {"eval_strategy": "steps", "eval_steps": 2}),  # keep the last
+            **({} if plans else {"eval_strategy": "steps", "eval_steps": 2}),  # keep the last
             **settings | ({"selector_model": encoder} if "credit" in settings else {}),
         )
         start = chat_model if "chat" in name else model
@@ -64,7 +65,7 @@ def train_all(model, encoder, chat_model, folder):
         start = torch.nn.utils.parameters_to_vector(trainer.model.parameters())
         trainer.train()
         found[name] = (torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - start).detach()
-        if settings.get("credit") in ("batch", "pair"):
+        if plans:
             found[f"{name}: rewards"] = torch.tensor([one["rewards"] for one in trainer._agent.rounds]) / 100
     return found
 

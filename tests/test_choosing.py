@@ -16,7 +16,9 @@ def writes(monkeypatch):
 
     def script(*texts):
         left = iter(texts)
-        monkeypatch.setattr("pprlib.training.choosing.generate", lambda _, some: [[next(left)]] * len(some))
+        monkeypatch.setattr(
+            "pprlib.training.predicting.generate", lambda _, some, at_once: [[next(left)]] * len(some)
+        )
 
     return script
 
@@ -31,7 +33,7 @@ def test_the_start_is_kept_when_nothing_beats_it(make, rows, writes, caplog, lim
 
 
 def test_the_start_still_competes_after_resuming(make, rows, writes):
-    writes("a a b", "a b c", "b c d", "b c d")
+    writes("a a b", "a b c", "b c d", "a a b", "b c d")  # resuming scores the start again
     make(eval_dataset=rows, save_total_limit=None, **SAVING).train()
     trainer = make(eval_dataset=rows, **SAVING)
     start = weights(trainer)

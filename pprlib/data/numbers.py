@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['with_numbers']
 
-# %% ../../nbs/library/data/numbers.ipynb #0a475999
+# %% ../../nbs/library/data/numbers.ipynb #b0f4d04c
 import re
+from collections.abc import Collection
 from uuid import uuid4
 
 import pyarrow
@@ -19,7 +20,7 @@ _TEXT = re.compile(r"source|(q|.*_)?id_?\d*")
 _WHOLE = r"-?(0|[1-9]\d{0,14})"
 _NUMBER, _THOUSANDS = _WHOLE + r"(\.\d+)?([eE][-+]\d\d?)?", r"-?[1-9]\d{0,2}\.\d{3}"
 
-# %% ../../nbs/library/data/numbers.ipynb #5df5da4a
+# %% ../../nbs/library/data/numbers.ipynb #fe815b08
 def _others(cells: pyarrow.ChunkedArray, spelling: str) -> pyarrow.ChunkedArray:
     "The cells that are neither empty nor spelt so."
     return cells.filter(pc.invert(pc.match_substring_regex(cells, f"^({spelling})?$")))
@@ -39,10 +40,12 @@ def _typed(cells: pyarrow.ChunkedArray, name: str) -> pyarrow.ChunkedArray:
     return cells
 
 
-def with_numbers(examples: Dataset, where: str) -> Dataset:
-    "The examples from a table, with each column of numbers as numbers, and None for its empty cells."
+def with_numbers(examples: Dataset, where: str, texts: Collection[str] = ()) -> Dataset:
+    "The examples from a table, with numbers in each column of them but `texts`, and None in its gaps."
     columns = {
-        name: cells if _TEXT.fullmatch(name) else _typed(cells, f"{where}: the column {name!r}")
+        name: cells
+        if name in texts or _TEXT.fullmatch(name)
+        else _typed(cells, f"{where}: the column {name!r}")
         for name, cells in zip(examples.column_names, examples.data.columns, strict=True)
     }
     return Dataset(pyarrow.table(columns), fingerprint=uuid4().hex)

@@ -128,7 +128,7 @@ def _composed(example: dict[str, Any]) -> dict[str, Any]:
     cells = {name: normalize("NFC", cell) if type(cell) is str else cell for name, cell in example.items()}
     return cells | {"references": [normalize("NFC", text) for text in example["references"]]}
 
-# %% ../../nbs/library/data/reading.ipynb #3a2901aa
+# %% ../../nbs/library/data/reading.ipynb #4121cf85
 def read_examples(
     data: Any,
     split: str | None = None,
@@ -154,7 +154,7 @@ def read_examples(
         where, kept_too = str(one) if isinstance(one, Path) else where, list[str]()
         rows = examples_from(records, naming, where, kept_too)
         examples = to_dataset(rows if verbatim else map(_composed, rows), where)
-        examples = with_numbers(examples, where) if is_table and not verbatim else examples
+        examples = with_numbers(examples, where, kept_too) if is_table and not verbatim else examples
         examples.info.supervised_keys = SupervisedKeysData("source", "\n".join(kept_too))
         return examples
 
