@@ -5,6 +5,7 @@ import asyncio
 import pytest
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from tiny import EOS, QUIET, chat_tokenizer, tiny_chat_model
 from transformers import AutoModelForSequenceClassification
 
@@ -113,6 +114,39 @@ def test_loss_and_gradient_equal_trls(tmp_path, monkeypatch, family, chat, accum
         tmp_path, monkeypatch, [some_only, later], chat, family, accumulate, reward_weights=[1, 0.3]
     )
     assert ours.state.log_history[0]["mine"] == 3
+
+
+def test_a_lora_run_on_trls_samples_ends_with_trls_adapter(tmp_path, monkeypatch):
+    """With each library's own optimizer, clipping and reward plumbing, over several steps."""
+    rows = [
+        {"prompt": [{"role": "user", "content": text}]} for text in ("a b", "c d e", "f", "g h", "i", "j")
+    ]
+    shared = {"max_steps": 6, "learning_rate": 5e-3, "lr_scheduler_type": "linear", "max_grad_norm": 0.1}
+    shared |= {"use_cpu": True, "save_strategy": "no"}
+
+    def trainer(kind, args, **utility):
+        model, adapter = tiny_chat_model("llama"), LoraConfig(r=4, target_modules="all-linear")
+        given = {"train_dataset": Dataset.from_list(rows), "processing_class": chat_tokenizer()}
+        return kind(model, args=args, peft_config=adapter, **given, **utility)
+
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 6}
+    args = trl.GRPOConfig(str(tmp_path), **shared, **sizes, shuffle_dataset=False, bf16=False)
+    theirs = trainer(trl.GRPOTrainer, args, reward_funcs=later)
+    sizes = {"num_beams": 4, "per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
+    ours = trainer(GRPOTrainer, GRPOConfig(tmp_path, **QUIET | shared | sizes), utility=later)
+    ours.model.load_state_dict(theirs.model.state_dict())
+    generate, drawn = theirs._generate_single_turn, []
+
+    def recording(*args, **kwargs):
+        found = generate(*args, **kwargs)
+        drawn.append([list(map(tuple, found[0][start : start + 4])) for start in (0, 4)])
+        return found
+
+    theirs._generate_single_turn = recording
+    monkeypatch.setattr(ChatGenerator, "candidates", lambda *args: drawn.pop(0))
+    (_, their_change), (_, our_change) = step_of(theirs), step_of(ours)
+    torch.testing.assert_close(our_change, their_change, atol=1e-4, rtol=1e-2)
+    assert not drawn and max(change.abs().max() for change in our_change.values()) > 0.01
 
 
 def test_samples_that_nothing_scores_get_no_advantage(tmp_path, monkeypatch, capsys):

@@ -5,14 +5,17 @@ import gzip
 import json
 import lzma
 import os
+import random
 import threading
 import tracemalloc
 
+import openpyxl
 import pytest
 
 from pprlib import read_examples
 from pprlib.data.examples import renamed
 from pprlib.data.json_files import MAX_DEPTH
+from pprlib.data.text_files import Text
 
 PAIRS = [("The kettle is on.", ["Tea is coming."]), ("Mind the step.", ["Watch your feet."])]
 
@@ -210,3 +213,46 @@ def test_rows_are_never_all_in_python_at_once(tmp_path, monkeypatch, name):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 500_000  # of five million more characters
+
+
+def test_a_json_list_is_read_a_piece_at_a_time(tmp_path, monkeypatch):
+    chance, path = random.Random(0), tmp_path / "list.json"
+    marks = ['"}, {"', "],", "\\", "é", "\n", " ", "[", "x"]
+    items = [
+        {"source": f"{n} " + "".join(chance.choices(marks, k=9)) + ".", "more": [{"a": n}] * (1 + n % 3)}
+        for n in range(60)
+    ]
+    monkeypatch.setattr(Text, "whole", None)
+    for size, indent in [(7, None), (30, 2), (31, None), (500, "\t")]:
+        monkeypatch.setattr("pprlib.data.text_files.MAX_TEXT", size)
+        path.write_text("\n" + json.dumps(items, indent=indent) + "\n", "utf-8-sig", newline="\r\n")
+        assert read_examples(path).remove_columns("references").to_list() == items
+
+
+@pytest.mark.parametrize(
+    "end", ['{"source": "c"}', '{"source": "c"},]', '{"source": c}]', '"c"] []', '"c" "d"]']
+)
+def test_a_json_list_that_goes_wrong_late_is_refused_with_its_line(tmp_path, end):
+    (tmp_path / "list.json").write_text('[{"source": "a"},\n{"source": "b"},\n' + end)
+    with pytest.raises(ValueError, match="line 3 is not JSON"):
+        read_examples(tmp_path / "list.json")
+
+
+def test_a_trainer_leaves_its_rows_in_arrow(make):
+    peaks = []
+    for count in (5_000, 15_000):
+        data = read_examples([{"source": "a b", "references": ["b a"], "more": "c" * 500}] * count)
+        tracemalloc.start()
+        trainer = make(data=data, max_steps=1)
+        peaks.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 500_000  # of five million more characters
+    assert trainer.train().global_step == 1 and trainer.train_dataset[-1]["more"] == "c" * 500
+
+
+def test_a_stray_cell_far_down_a_sheet_adds_no_rows(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["source", "reference"]), book.active.append(["a b", "b a"])
+    book.active["D1048576"] = " "
+    book.save(tmp_path / "stray.xlsx")
+    assert read_examples(tmp_path / "stray.xlsx")["references"][:] == [["b a"]]

@@ -5,23 +5,27 @@
 # %% auto #0
 __all__ = ['MAX_DEPTH', 'parse', 'as_record', 'json_records']
 
-# %% ../../nbs/library/data/json_files.ipynb #0315e68a
+# %% ../../nbs/library/data/json_files.ipynb #f8c7f046
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..core.checks import check_choice
 from .columns import Naming
-from .examples import Again
+from .examples import MAX_TEXT, Again
 from .tables import Record
 from .text_files import Text
 
 MAX_DEPTH = 63  # the most that Arrow can hold
 
-# %% ../../nbs/library/data/json_files.ipynb #e96f494e
-def _too_deep(value: Any) -> bool:
+# %% ../../nbs/library/data/json_files.ipynb #e9a2d3f6
+def _too_deep(value: Any, text: str) -> bool:
+    if text.count("[") + text.count("{") < MAX_DEPTH:
+        return False
     level = [value]
     for _ in range(MAX_DEPTH):
         inside = (
@@ -35,8 +39,7 @@ def _too_deep(value: Any) -> bool:
 def parse(text: str, path: Path, line: int = 1) -> Any:
     "The JSON value in `text`, which starts at this `line` of its file."
     try:
-        value = json.loads(text)
-        if text.count("[") + text.count("{") <= MAX_DEPTH or not _too_deep(value):
+        if not _too_deep(value := json.loads(text), text):
             return value
     except RecursionError:
         pass
@@ -106,7 +109,27 @@ def _items(value: Any, part: str | None, naming: Naming, path: Path) -> list[Any
         )
     return value[lists[0]] if lists else [value]
 
-# %% ../../nbs/library/data/json_files.ipynb #5ebc7335
+# %% ../../nbs/library/data/json_files.ipynb #3eb9365f
+_BEFORE, _AFTER = re.compile(r"[\[,][ \t\n]*"), re.compile(r"[ \t\n]*(?=[,\]])")
+
+
+def _listed(text: Text) -> Iterator[Any]:
+    decode, held, count = json.JSONDecoder().raw_decode, "", 0
+    for piece in text.pieces():
+        held, at = (held + piece).lstrip(" \t\n"), 0  # from the bracket or the comma before an item
+        with suppress(ValueError, RecursionError):  # the piece may end inside one
+            while before := _BEFORE.match(held, at):
+                item, end = decode(held, before.end())
+                if not (after := _AFTER.match(held, end)) or _too_deep([item], held[at:end]):
+                    break
+                yield item
+                at, count = after.end(), count + 1
+        if len(held := held[at:]) > 4 * MAX_TEXT:
+            break
+    if held.rstrip(" \t\n") != "]":
+        yield from parse(text.whole(), text.path)[count:]
+
+# %% ../../nbs/library/data/json_files.ipynb #1a560ff9
 def _is_lines(text: str) -> bool:
     first, _, rest = text.lstrip().replace("\r", "\n").partition("\n")
     try:
@@ -121,9 +144,15 @@ def _line_records(text: Text, naming: Naming) -> Iterator[Record]:
             yield as_record(f"line {number}", parse(line, text.path, number), naming, text.path)
 
 
+def _item_records(items: Iterable[Any], naming: Naming, path: Path) -> Iterator[Record]:
+    return (as_record(f"item {number}", item, naming, path) for number, item in enumerate(items, 1))
+
+
 def json_records(text: Text, part: str | None, naming: Naming) -> Iterable[Record]:
-    "The rows of a JSON Lines file, or of a JSON document, which is read whole."
+    "The rows of a JSON Lines file or of a JSON document. One that is not a list is read whole."
     if _is_lines(text.start):
         return Again(lambda: _line_records(text, naming))
+    if part is None and text.start.lstrip().startswith("["):
+        return Again(lambda: _item_records(_listed(text), naming, text.path))
     items = _items(parse(text.whole(), text.path), part, naming, text.path)
-    return [as_record(f"item {number}", item, naming, text.path) for number, item in enumerate(items, 1)]
+    return list(_item_records(items, naming, text.path))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ENDINGS', 'read_examples', 'every_row']
 
-# %% ../../nbs/library/data/reading.ipynb #a6322c83
+# %% ../../nbs/library/data/reading.ipynb #c94b8f5a
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ from datasets.info import SupervisedKeysData
 
 from ..core.checks import check_choice
 from .columns import Naming, examples_from
-from .examples import BATCH, SPLITS, Again, to_dataset
+from .examples import BATCH, SPLITS, Again, Rows, to_dataset
 from .json_files import as_record, json_records
 from .line_files import LineFiles, line_files_in
 from .numbers import with_numbers
@@ -30,20 +30,15 @@ _WORKBOOKS, _JSON = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".json", ".jso
 ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".parquet", *_JSON, *_WORKBOOKS)
 _SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(["dev", "val", "valid"], "validation")
 
-# %% ../../nbs/library/data/reading.ipynb #00fe6b49
+# %% ../../nbs/library/data/reading.ipynb #fabf9bcd
 def _numbered(rows: Iterable[Any], naming: Naming, where: str) -> Iterator[Record]:
     for index, row in enumerate(rows):
         yield as_record(f"row {index}", dict(row) if isinstance(row, Mapping) else row, naming, where)
 
 
-def _in_batches(data: Dataset) -> Iterator[dict[str, Any]]:
-    for start in range(0, len(data), BATCH):
-        yield from data.select(range(start, min(start + BATCH, len(data)))).to_list()
-
-
 def _in_memory(data: Any, naming: Naming, where: str) -> Iterable[Record]:
     if isinstance(data, Dataset):
-        return Again(lambda: _numbered(_in_batches(data), naming, where))
+        return Again(lambda: _numbered(Rows(data), naming, where))
     if hasattr(data, "itertuples"):  # a DataFrame, whose empty cells are NaN
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     return list(_numbered(data.to_list() if hasattr(data, "to_list") else data, naming, where))

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['unpacked', 'Text']
 
-# %% ../../nbs/library/data/text_files.ipynb #8f22cc18
+# %% ../../nbs/library/data/text_files.ipynb #3e1e6dc4
 import bz2
 import codecs
 import gzip
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from io import BytesIO, TextIOWrapper
@@ -96,7 +96,7 @@ def unpacked(path: Path) -> Path:
     "`path` without its `.gz`, `.bz2` or `.xz`."
     return path.with_suffix("") if path.suffix.lower() in _PACKED else path
 
-# %% ../../nbs/library/data/text_files.ipynb #e2e1df65
+# %% ../../nbs/library/data/text_files.ipynb #7ff20185
 class Text:
     "The file at `path`, or `raw` if that is given. To iterate gives its lines, without their ends."
 
@@ -125,15 +125,20 @@ class Text:
                 f"{self.path}, line {line} is not valid {self.encoding}. Mend that line, or set encoding."
             ) from None
 
-    def __iter__(self) -> Iterator[str]:
+    def pieces(self, read: Callable[[Any, int], str] = TextIOWrapper.read) -> Iterator[str]:
+        "The text, as `read` gives it out, and a little over `MAX_TEXT` characters at most at a time."
         with _opened(self.path, self._raw) as file, TextIOWrapper(file, self.encoding) as text:
             try:
-                for number, line in enumerate(iter(partial(text.readline, MAX_TEXT + 2), ""), 1):
-                    if line := (line.lstrip("\ufeff") if number == 1 else line).removesuffix("\x1a"):
-                        yield _checked(line.removesuffix("\n"), self.path, number)
+                yield read(text, MAX_TEXT + 2).lstrip("\ufeff")
+                yield from iter(partial(read, text, MAX_TEXT + 2), "")
             except UnicodeDecodeError:
                 self.whole()  # raises it again, with the line's number
                 raise
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in enumerate(self.pieces(TextIOWrapper.readline), 1):
+            if line := line.removesuffix("\x1a"):
+                yield _checked(line.removesuffix("\n"), self.path, number)
 
 
 def _checked(line: str, path: Path, number: int) -> str:

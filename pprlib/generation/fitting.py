@@ -18,14 +18,15 @@ from .conventions import conventions
 from .generator import Generator
 from ..metrics.utility import Row
 
-# %% ../../nbs/library/generation/fitting.ipynb #3f78ca8a
-def _spread(rows: Sequence[Row], most: int = 2000) -> list[Row]:
+# %% ../../nbs/library/generation/fitting.ipynb #220ab207
+def _spread(rows: Sequence[Any], most: int = 2000) -> list[Any]:
     return list(rows[:: math.ceil(len(rows) / most)])
 
 
 def fitted_limit(generator: Generator, rows: Sequence[Row]) -> int:
     "A limit on outputs, in tokens, that leaves room for the references of `rows`."
-    rows = _spread([row for row in rows if row["references"]] or rows)
+    labelled = [place for place, row in enumerate(rows) if row["references"]]
+    rows = [rows[place] for place in _spread(labelled or range(len(rows)))]
     texts = [text for row in rows for text in row["references"] or [row["source"]]]
     lengths = sorted(map(len, generator.targets(texts)))
     return max(64, lengths[math.ceil(0.99 * len(lengths)) - 1] * 3 // 2)
@@ -55,13 +56,19 @@ def tidies(generator: Generator, rows: Sequence[Row]) -> bool:
 
     return bool(tokenizer.clean_up_tokenization_spaces) and restored(True) >= restored(False)
 
-# %% ../../nbs/library/generation/fitting.ipynb #0868241f
+# %% ../../nbs/library/generation/fitting.ipynb #3d341c8b
 def keep_markers(generator: Generator, rows: Sequence[Row]) -> None:
     "Make the tokenizer write the added tokens that `rows` use. Raises if the model has no place for one."
     tokenizer, size = generator.tokenizer, len(generator.model.get_input_embeddings().weight)
-    written = "\n".join(text for row in rows for text in row["references"])
-    read, own = "\n".join(row["source"] for row in rows), {*tokenizer.special_tokens_map.values()}
-    for number, token in tokenizer.added_tokens_decoder.items():
+    added, own = tokenizer.added_tokens_decoder, {*tokenizer.special_tokens_map.values()}
+    read, written = set[str](), set[str]()
+    for start in range(0, len(rows), 1024):
+        some = rows[start : start + 1024]
+        sources = "\n".join(row["source"] for row in some)
+        references = "\n".join(text for row in some for text in row["references"])
+        read.update(token.content for token in added.values() if token.content in sources)
+        written.update(token.content for token in added.values() if token.content in references)
+    for number, token in added.items():
         if number >= size and (token.content in written or token.content in read):
             raise ValueError(
                 f"The data uses the token {token.content!r}, which the tokenizer has and the model lacks. "

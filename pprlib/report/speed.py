@@ -58,10 +58,11 @@ def speed(page: Page, record: Record) -> None:
         f"and moved a utility by at most {max(step['utility_gap'] for step in inexact):.4f}."
     )
 
-# %% ../../nbs/report/speed_tables.ipynb #b4cf7f0d
+# %% ../../nbs/report/speed_tables.ipynb #1eec8bb7
 TASKS = {
     "read .csv": "Read {:,} rows of CSV",
     "read .jsonl": "Read {:,} rows of JSON Lines",
+    "read .json": "Read {:,} rows of one JSON list",
     "retrieve": "Retrieve 5 hits for each of {:,} sentences",
     "plan": "Two rounds of MB-RPG with {} branches",
 }

@@ -6,7 +6,7 @@
 __all__ = ['find_data', 'some_of', 'splits_for', 'PseudoPairs', 'pseudo_pairs', 'prefix_for', 'rows_for', 'fingerprint',
            'notice_seen']
 
-# %% ../../nbs/library/runs/data.ipynb #72df6109
+# %% ../../nbs/library/runs/data.ipynb #577129d2
 import hashlib
 import json
 import random
@@ -23,7 +23,7 @@ from ..core.checks import notice
 from ..core.processes import on_main
 from ..data.benchmarks import BENCHMARKS, load_benchmark
 from ..data.constraints import MAX_TOKENS, suits, with_constraints
-from ..data.examples import renamed, to_dataset, with_held_out
+from ..data.examples import Rows, renamed, to_dataset, with_held_out
 from ..data.reading import read_examples
 from ..data.sample import sample_examples
 from ..data.tasks import TASKS, load_task
@@ -133,7 +133,7 @@ def pseudo_pairs(settings: Settings, rows: Sequence[Row], splits: dict[str, Any]
     pairs = on_main(lambda: retrieve_pairs(pool, k, search_server=settings.search_server).to_list())
     return PseudoPairs(pairs, pool, are_gold(pairs, rows))
 
-# %% ../../nbs/library/runs/data.ipynb #9a41b6e1
+# %% ../../nbs/library/runs/data.ipynb #4b844164
 def prefix_for(settings: Settings) -> str:
     "The user's prefix, or the model's own, or for a T5 the task's."
     config = config_of(str(settings.model))
@@ -150,10 +150,10 @@ def prefix_for(settings: Settings) -> str:
     return f"translate English to {targets[settings.languages]}: "
 
 
-def rows_for(settings: Settings, split: Any, size: int | None, generator: Generator) -> list[Row]:
+def rows_for(settings: Settings, split: Any, size: int | None, generator: Generator) -> Sequence[Row]:
     "The rows of a split that this run uses."
     if not settings.translates or "constraints" in split.column_names:
-        return some_of(split, size)
+        return Rows(split) if size is None else some_of(split, size)
     rows = some_of(split, size, partial(suits, generator=generator, languages=settings.languages.split("-")))
     if not rows:
         raise ValueError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shareable', 'shareable_utility', 'recorded', 'contents_of', 'Materials', 'Run', 'train']
 
-# %% ../../nbs/library/runs/run.ipynb #9fd39b1e
+# %% ../../nbs/library/runs/run.ipynb #2a34b801
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -24,6 +24,7 @@ from ..core.terminal import notices_shown, say
 from ..data.examples import renamed
 from ..generation.decoding import generate
 from ..generation.loading import load_generator, saved_model
+from ..mbrpg.sifting import passing
 from ..metrics.audit import audited
 from ..metrics.judge import Judge
 from ..metrics.trl import scoring
@@ -141,7 +142,7 @@ class Materials:
             parts |= zip(names, metric.parts if isinstance(metric, Weighted) else [metric], strict=True)
         return {name: corpus_figure(part, self.data["test"], outputs) for name, part in parts.items()}
 
-# %% ../../nbs/library/runs/run.ipynb #ae07082c
+# %% ../../nbs/library/runs/run.ipynb #99fc7d4a
 class Run(Materials):
     "One model on its way through the stages. Without `training`, it is only there to be evaluated."
 
@@ -184,8 +185,8 @@ class Run(Materials):
         if phase.weak:
             rows = self.pairs.rows
         elif self.pairs is not None:
-            loose: list[Any] = [{"source": text} for text in self.pairs.pool]
-            rows, validation = self.pairs.rows if self.sifts else loose, validation[:64]
+            rows = self.pairs.rows if self.sifts else [{"source": text} for text in self.pairs.pool]
+            validation = validation[:64]
         trainer = trainer_class(phase.method)(
             self.generator.adapter or self.generator.model,
             config_for(phase, self.folder / "checkpoints" / phase.label),
@@ -212,7 +213,7 @@ class Run(Materials):
             raise
         self.results["seconds"][name] = round(time.perf_counter() - start, 1)
 
-# %% ../../nbs/library/runs/run.ipynb #b7a23348
+# %% ../../nbs/library/runs/run.ipynb #a0f435d2
 def _history(trainer: Any) -> dict[str, Any]:
     state, args = trainer.state, trainer.args
     own = {name: shareable(value) for name, value in own_settings(args).items()}
@@ -223,12 +224,6 @@ def _history(trainer: Any) -> dict[str, Any]:
         "best_step": state.best_global_step,
         "log": log,
     }
-
-
-def _kept(run: Run) -> list[Any]:
-    scores = [row["score"] for row in run.scored]
-    cut = min(run.trainers[0].suggested_cut(), max(scores))
-    return [row for row, score in zip(run.pairs.rows, scores, strict=True) if score >= cut]
 
 
 def _score_untrained(run: Run) -> None:
@@ -246,7 +241,7 @@ def train(run: Run) -> None:
     with run.stage("train"):
         for trainer in run.trainers:
             if run.sifts and trainer is not run.trainers[0]:
-                trainer.train_dataset = _kept(run)
+                trainer.train_dataset = passing(run.pairs.rows, [row["score"] for row in run.scored])
             if checkpoint := last_whole_checkpoint(trainer.args.output_dir):
                 say(f"Resuming from {checkpoint}")
                 run.results["resumed"] = True  # so the times are those of the last part

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ANCHOR', 'notice_ties', 'WarmingTrainer', 'checked_terms', 'AnchoredTrainer', 'ExploringTrainer']
 
-# %% ../../nbs/library/training/exploring.ipynb #91cd471d
+# %% ../../nbs/library/training/exploring.ipynb #8b563b15
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -45,7 +46,7 @@ def notice_ties(shares: Sequence[float], explore: str) -> None:
             f"{wider} for more varied candidates, or add references to warm up on."
         )
 
-# %% ../../nbs/library/training/exploring.ipynb #9ef313ad
+# %% ../../nbs/library/training/exploring.ipynb #d2fa1544
 class WarmingTrainer(MLETrainer):
     "Needs a utility and no references. Fits the warm-up to the rows, and watches the ties."
 
@@ -64,9 +65,10 @@ class WarmingTrainer(MLETrainer):
     def _settle_warmup(self, args: Any, rows: Sequence[Row]) -> None:
         assert self.utility is not None
         score(self.utility, rows[:2], [row["source"] for row in rows[:2]])  # fail now, not after the warm-up
-        bare = [row for row in rows if not row["references"]]
+        bare = [place for place, row in enumerate(rows) if not row["references"]]
         if args.recipe != "paper" and "mle_warmup_steps" in args.left_open and args.mle_warmup_steps:
-            self._copies = bool(bare) and copying_helps(self._generator, self.utility, bare)
+            some = [rows[place] for place in bare[:: math.ceil(len(bare) / 16) or 1]]
+            self._copies = bool(some) and copying_helps(self._generator, self.utility, some)
             share = max(args.mle_warmup_steps * (1 - len(bare) / len(rows)), 0.2 * self._copies)
             settle(args, {"mle_warmup_steps": share})
         if bare and args.mle_warmup_steps:

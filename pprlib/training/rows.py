@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['checked_rows']
 
-# %% ../../nbs/library/training/rows.ipynb #3a5fb60a
-from collections.abc import Mapping, Sized
+# %% ../../nbs/library/training/rows.ipynb #9dece7d1
+from collections import deque
+from collections.abc import Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any
 
-from ..data.examples import as_example
+from datasets import Dataset
+
+from ..data.examples import Rows, as_example
 from ..data.reading import read_examples
 from ..metrics.utility import Row, Utility, check_needs
 
-# %% ../../nbs/library/training/rows.ipynb #b6a5063d
-def checked_rows(data: Any, name: str, utility: Utility | None, most: int | None = None) -> list[Row]:
+# %% ../../nbs/library/training/rows.ipynb #d3a283f4
+def checked_rows(data: Any, name: str, utility: Utility | None, most: int | None = None) -> Sequence[Row]:
     "The rows of a `Dataset`, a list or the `most` first of a stream, as examples that `utility` can score."
     if isinstance(data, dict):
         raise TypeError(f"{name} holds several splits ({', '.join(data)}). Pass one, such as data['train'].")
@@ -23,11 +26,18 @@ def checked_rows(data: Any, name: str, utility: Utility | None, most: int | None
         data = list(islice(data, most))
     if data is None or not len(data):
         raise ValueError(f"{name} holds no examples.")
-    given = data.to_list() if hasattr(data, "to_list") else list(data)
-    if isinstance(given[0], Mapping) and "source" not in given[0]:  # as TRL lays them out
-        for column in [column for column in ("prompt", "messages") if column in given[0]][:1]:
-            given = read_examples(given, source_column=column, label_column="none").to_list()
-    rows: list[Row] = [as_example(row, f"{name}, row {index}") for index, row in enumerate(given)]
+    data = data.data if isinstance(data, Rows) else data
+    if not isinstance(data, Dataset):
+        data = data.to_list() if hasattr(data, "to_list") else list(data)
+    first = data.column_names if isinstance(data, Dataset) else data[0]
+    if (isinstance(data, Dataset) or isinstance(first, Mapping)) and "source" not in first:
+        for column in [column for column in ("prompt", "messages") if column in first][:1]:  # TRL's layout
+            data = read_examples(data, source_column=column, label_column="none")
+    if isinstance(data, Dataset):
+        rows: Sequence[Row] = Rows(data, name)
+        deque(rows, maxlen=0)  # to go through them is to check them
+    else:
+        rows = [as_example(row, f"{name}, row {index}") for index, row in enumerate(data)]
     if utility is not None:
         check_needs(utility, rows, name)
     return rows

@@ -143,7 +143,7 @@ class SavingTrainer(PlanningTrainer):
             result._replace(missing_keys=[k for k in result.missing_keys if k not in tied])
         )
 
-# %% ../../nbs/library/training/trainer.ipynb #c036caf5
+# %% ../../nbs/library/training/trainer.ipynb #9f3538cf
 @named("method", "mle")
 class MLETrainer(SavingTrainer):
     """Train a model on the likelihood of its references.
@@ -176,7 +176,7 @@ class MLETrainer(SavingTrainer):
         rows = checked_rows(train_dataset, "train_dataset", self.utility, most)
         self._check(rows, args)
         if eval_dataset is not None:
-            eval_dataset = checked_rows(eval_dataset, "eval_dataset", self.utility)
+            eval_dataset = list(checked_rows(eval_dataset, "eval_dataset", self.utility))
             args = keeping_the_best(args, utility is not None)
         self._generator = fitted_generator(model, processing_class, args, rows, peft_config)
         self._generator.check(eval_dataset or [], "eval_dataset")

@@ -14,7 +14,7 @@ from ..generation.decoding import generate
 from ..generation.generator import Generator
 from ..metrics.utility import Row, Utility, score_beams
 
-# %% ../../nbs/library/training/warming.ipynb #890cc024
+# %% ../../nbs/library/training/warming.ipynb #661777f4
 def near_copies(source: str, count: int) -> list[str]:
     "The source, and up to `count - 1` versions of it that each lack a word."
     words = source.split()
@@ -23,8 +23,7 @@ def near_copies(source: str, count: int) -> list[str]:
 
 
 def copying_helps(generator: Generator, utility: Utility, rows: Sequence[Row], count: int = 8) -> bool:
-    "Whether, on 16 of `rows`, the best of `count` near copies beats the best of the model's own beams."
-    rows = rows[:: math.ceil(len(rows) / 16)]
+    "Whether, on `rows`, the best of `count` near copies beats the best of the model's own beams."
     own, copies = (
         fmean(map(max, score_beams(utility, rows, texts)))
         for texts in (generate(generator, rows, count), [near_copies(row["source"], count) for row in rows])
