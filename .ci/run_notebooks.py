@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import nbformat
+from forked_kernel import ForkedKernel
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
@@ -33,6 +34,8 @@ def execute(path: Path, save: bool) -> bool:
         coalesce_streams=True,
         resources={"metadata": {"path": path.parent}},
     )
+    if path.resolve().parent != NBS:  # a short one, whose imports would be most of its time
+        client.kernel_manager_class = ForkedKernel
     start = time.perf_counter()
     try:
         client.execute()
@@ -54,7 +57,7 @@ if __name__ == "__main__":
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ["PYTHONWARNINGS"] = "ignore:IProgress not found"
     jobs = min(len(options.notebooks), os.cpu_count() or 1, 4)
-    if jobs > 1:  # most of a notebook's time is imports, which use one core
+    if jobs > 1:  # much of a notebook's work uses one core
         os.environ["OMP_NUM_THREADS"] = str((os.cpu_count() or 1) // jobs)
     with ProcessPoolExecutor(jobs) as pool:
         passed = list(pool.map(partial(execute, save=options.save), options.notebooks))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from tiny import CHAT_FAMILIES, EOS, PAD, chat_tokenizer, tiny_chat_model, tiny_model, uneven_batch
 
 from pprlib import beam_search
@@ -9,6 +10,7 @@ from pprlib.generation import chat_pass, plain, search
 from pprlib.generation.adapters import with_adapter
 from pprlib.generation.fallback import fast_log_probs, has_fast_path
 from pprlib.generation.loading import load_generator
+from pprlib.generation.tree_pass import Bundles
 from pprlib.losses.edges import look_up, nodes_of, path
 
 SEQUENCES = [[(5, 6, 7, 1), (5, 6, 8), (9,)], [], [(4, 4, 4, 1)], [(7, 1), (8, 1)]]
@@ -148,3 +150,19 @@ def test_packed_weights_find_the_same_beams_and_leave_the_model_alone(model, lor
         found.append(search.beam_search(*asked))
     assert found[0] == found[1] == plain.beam_search(*asked)
     assert not any("forward" in vars(layer) for layer in model.modules())
+
+
+@pytest.mark.parametrize("kind, stem", [("t5", 0), ("bart", 0), ("qwen3", 0), ("llama", 2), ("gpt2", 7)])
+def test_as_on_a_gpu_attention_is_called_no_more_often_for_more_sources(monkeypatch, kind, stem):
+    model = (tiny_chat_model if kind in CHAT_FAMILIES else tiny_model)(kind)
+    asked, nodes = (model, *prompts(stem)), nodes_of(EDGES)
+    expected = look_up(plain.node_log_probs(*asked, nodes, SEQUENCES), nodes, EDGES)
+    monkeypatch.setattr(Bundles, "suit", staticmethod(lambda device: True))
+    assert_same(model, look_up(fast_log_probs(*asked, nodes), nodes, EDGES), expected)
+
+    attend, calls = F.scaled_dot_product_attention, []
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or attend(*a, **k))
+    fast_log_probs(*asked, nodes)
+    for_all = len(calls)
+    fast_log_probs(model, asked[1][:2], asked[2][:2], [(0, (5,)), (1, ())])
+    assert 0 < for_all <= len(calls) - for_all

@@ -2,10 +2,11 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny import BOS, EOS, PAD, tiny_model, uneven_batch
+from tiny import BOS, EOS, PAD, tiny_chat_model, tiny_model, uneven_batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pprlib import beam_search
+from pprlib.core.kernels import has_bf16
 from pprlib.generation import plain, search
 from pprlib.generation.fallback import has_fast_path
 from pprlib.generation.stepping import GrowingTree
@@ -184,3 +185,16 @@ def test_as_on_a_gpu_a_token_costs_one_sync_and_a_source_costs_no_more_kernels(f
         with Calls() as found[sources, limit]:
             search.beam_search(model, *batch, 4, limit)
     assert found[2, 8].syncs - found[2, 4].syncs == 4 and found[6, 8].kernels < 1.05 * found[2, 8].kernels
+
+
+@pytest.mark.skipif(not has_bf16(), reason="needs a processor with bf16")
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_a_rough_search_finds_most_of_the_beams_and_leaves_the_model_as_it_was(kind):
+    model = tiny_model(kind, d_model=256) if kind == "t5" else tiny_chat_model(kind, hidden_size=256)
+    asked, states = (model, *uneven_batch(), 4, 3), []
+    model.get_output_embeddings().register_forward_hook(lambda _, args, out: states.append(out.clone()))
+    exact, first = search.beam_search(*asked), len(states)
+    rough = search.beam_search(*asked, rough=True)
+    assert states[first].dtype == torch.float32 and not states[first].equal(states[0])
+    assert sum(beam in own for beams, own in zip(rough, exact, strict=True) for beam in beams) >= 12
+    assert search.beam_search(*asked, rough=True) == rough and search.beam_search(*asked) == exact

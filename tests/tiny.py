@@ -24,12 +24,12 @@ def tiny_tokenizer(bos=False):
     )
 
 
-def tiny_model(family, seed=0, vocab_size=None, sharp=True, dropout=0.0):
+def tiny_model(family, seed=0, vocab_size=None, sharp=True, dropout=0.0, d_model=32):
     """`sharp` weights make the output depend on the input, and make candidates end at different lengths."""
     torch.manual_seed(seed)
     shared = {
         "vocab_size": vocab_size or len(VOCABULARY),
-        "d_model": 32,
+        "d_model": d_model,
         "pad_token_id": PAD,
         "eos_token_id": EOS,
     }

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['THIN', 'OneDnnLinear', 'OneDnn', 'has_onednn', 'kernel_name', 'replays', 'fastest_kernel', 'packed_linear',
-           'ReusedOutput', 'LogSoftmaxInPlace']
+           'has_bf16', 'ReusedOutput', 'LogSoftmaxInPlace']
 
 # %% ../../nbs/fast/11_kernels.ipynb #b3cbeb3a
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ class OneDnn(TorchFunctionMode):
                 return _product(input, weight, bias)
         return F.linear(input, weight, bias)
 
-# %% ../../nbs/fast/11_kernels.ipynb #80183e0d
+# %% ../../nbs/fast/11_kernels.ipynb #aec72478
 @cache
 def has_onednn() -> bool:
     "Whether oneDNN's product works in this build of torch."
@@ -77,10 +77,13 @@ def has_onednn() -> bool:
         return False
 
 
+def _features() -> Any:
+    return getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch don't say
+
+
 def _suits_the_processor() -> str:
     instructions = torch.backends.cpu.get_cpu_capability()
-    features: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch don't say
-    if instructions == "AVX512" and features.get("sse4a"):  # which only AMD has
+    if instructions == "AVX512" and _features().get("sse4a"):  # which only AMD has
         return "onednn"
     return "onednn_thin" if instructions in ("AVX2", "AVX512") else "default"
 
@@ -106,10 +109,19 @@ def fastest_kernel(device: torch.device, model: Any = None) -> AbstractContextMa
     name = kernel_name() if device.type == "cpu" and not replays(model) else "default"
     return nullcontext() if name == "default" else OneDnn(name)
 
-# %% ../../nbs/fast/11_kernels.ipynb #47bc266f
-def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    "`F.linear` with a packed copy of `weight`, without gradients."
-    return partial(_product, weight=torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32), bias=bias)
+# %% ../../nbs/fast/11_kernels.ipynb #b6e04e71
+def packed_linear(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32
+) -> Callable[[Tensor], Tensor]:
+    "`F.linear` on fp32 inputs, without gradients, with a packed copy of `weight` in `dtype`."
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), 32)
+    shift = None if bias is None else bias.to(dtype)
+    return lambda x: _product(x.to(dtype), packed, shift).float()
+
+
+def has_bf16() -> bool:
+    "Whether this is an x86 processor with instructions for bf16. Others emulate it, slowly."
+    return bool(_features().get("avx512_bf16"))
 
 # %% ../../nbs/fast/11_kernels.ipynb #f0f3cfa4
 class ReusedOutput(TorchFunctionMode):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHAT_FAMILIES', 'Attend', 'Layout', 'layout_of', 'row_states', 'attend_in_trees', 'node_log_probs']
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #a658370c
+# %% ../../nbs/fast/07_chat_pass.ipynb #93228177
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ from ..core.kernels import LogSoftmaxInPlace, fastest_kernel, replays
 from .conventions import prompts_of
 from .families import blocking
 from .lean_lora import lean_adapters
-from .tree_pass import sparse_lookups
+from .tree_pass import Bundles, sparse_lookups
 from ..losses.edges import Node, Tokens
 from ..tree.flat import flatten
 
 CHAT_FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")  # SmolLM2 is a Llama
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #c4ec2b1f
+# %% ../../nbs/fast/07_chat_pass.ipynb #80de402f
 @dataclass(frozen=True)
 class Layout:
     "A stem, and then a part for each source, in one row."
@@ -36,7 +36,8 @@ class Layout:
     tokens: Tensor
     positions: Tensor
     sizes: list[int]  # of the stem, and of each part
-    biases: list[Tensor]  # for each part: (its tokens, the stem's and its own)
+    bundles: Bundles  # of the parts
+    biases: list[Tensor]  # for each bundle: (parts, 1, a part's tokens, the stem's and its own)
     index: dict[Node, int]  # each node's place in the row
 
 
@@ -57,11 +58,10 @@ def layout_of(prompts: Sequence[Tokens], nodes: Sequence[Node], device: torch.de
         positions += [*range(stem, len(trunk)), *(len(trunk) + len(node) for node in tree.nodes)]
         k = torch.arange(len(trunk) + len(tree.nodes), device=device)
         leave = k.new_tensor([len(k)] * len(trunk) + [len(trunk) + end for end in tree.leave])
-        biases.append(blocking((k <= k[stem:, None]) & (k[stem:, None] < leave)))
+        biases.append(blocking((k <= k[stem:, None]) & (k[stem:, None] < leave))[None, None])
         sizes.append(len(k) - stem)
-    return Layout(
-        torch.tensor(tokens, device=device), torch.tensor(positions, device=device), sizes, biases, index
-    )
+    (row, depths), bundles = torch.tensor([tokens, positions], device=device), Bundles(sizes[1:], device)
+    return Layout(row, depths, sizes, bundles, bundles.biases(biases), index)
 
 # %% ../../nbs/fast/07_chat_pass.ipynb #ac27a313
 Attend = Callable[..., Tensor]  # (layer, queries, keys, values, **options) -> (1, tokens, heads, width)
@@ -91,15 +91,23 @@ def row_states(model: Any, tokens: Tensor, positions: Tensor, attend: Attend) ->
         if not replays(model):
             model.config._attn_implementation = usual
 
-# %% ../../nbs/fast/07_chat_pass.ipynb #45787057
+# %% ../../nbs/fast/07_chat_pass.ipynb #e11bd20e
 def attend_in_trees(layout: Layout, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     "The stem attends to itself, and each part to the stem and to its own ancestors."
-    (q0, *qs), (k0, *ks), (v0, *vs) = (x.split(layout.sizes, 2) for x in (q, k, v))
-    mixed = [F.scaled_dot_product_attention(q0, k0, v0, is_causal=True, **options)] if layout.sizes[0] else []
-    for queries, keys, values, bias in zip(qs, ks, vs, layout.biases, strict=True):
-        keys, values = torch.cat([k0, keys], 2), torch.cat([v0, values], 2)
-        mixed.append(F.scaled_dot_product_attention(queries, keys, values, bias.to(q.dtype), **options))
-    return torch.cat([part.transpose(1, 2) for part in mixed], 1)
+    stem, bundles = layout.sizes[0], layout.bundles
+    (q0, q), (k0, k), (v0, v) = (x.split([stem, x.shape[2] - stem], 2) for x in (q, k, v))
+    qs, ks, vs = ([part.transpose(1, 2) for part in bundles.cut(x.transpose(1, 2))] for x in (q, k, v))
+    mixed = []
+    for queries, *own, bias in zip(qs, ks, vs, layout.biases, strict=True):
+        keys, values = (
+            torch.cat([a.expand(len(b), -1, -1, -1), b], 2) for a, b in zip((k0, v0), own, strict=True)
+        )
+        found = F.scaled_dot_product_attention(queries, keys, values, bias.to(q.dtype), **options)
+        mixed.append(found.transpose(1, 2))
+    if not stem:
+        return bundles.join(mixed)
+    first = F.scaled_dot_product_attention(q0, k0, v0, is_causal=True, **options)
+    return torch.cat([first.transpose(1, 2), bundles.join(mixed)], 1)
 
 
 def node_log_probs(model: Any, input_ids: Tensor, attention_mask: Tensor, nodes: Sequence[Node]) -> Tensor:

@@ -91,7 +91,7 @@ class Speller:
         output.tokens, output.raw = tuple(tokens), raw
         return output
 
-# %% ../../nbs/library/generation/generator.ipynb #c409a3ae
+# %% ../../nbs/library/generation/generator.ipynb #c5803cce
 class Generator(Speller):
     "An encoder-decoder with its tokenizer and prefix. With `fast=False` it always uses the plain recipe."
 
@@ -100,17 +100,18 @@ class Generator(Speller):
         batch: Batch,
         count: int,
         sample: bool = False,
-        early: bool = False,
+        rough: bool = False,
         seeds: Sequence[int] | None = None,
     ) -> list[list[Tokens]]:
-        "For each source, `count` samples, or `count` beams with the best first. `early` stops sooner."
+        "For each source, `count` samples, or `count` beams with the best first. `rough` beams come sooner."
 
         def find(piece: Batch, places: list[int]) -> list[list[list[int]]]:
             asked = (self.model, piece.input_ids, piece.attention_mask, count, piece.limits)
-            if not sample:
-                return (search if self.is_fast else plain).beam_search(*asked, early_stopping=early)
-            own = seeds and [seeds[place] for place in places]
-            return search.sample(*asked, own) if self.is_fast else plain.sample(*asked)
+            if not self.is_fast:
+                return plain.sample(*asked) if sample else plain.beam_search(*asked, early_stopping=rough)
+            if sample:
+                return search.sample(*asked, seeds and [seeds[place] for place in places])
+            return search.beam_search(*asked, early_stopping=rough, rough=rough)
 
         return [[tuple(tokens) for tokens in own] for own in piece_by_piece(find, batch)]
 

@@ -55,7 +55,7 @@ def lean_adapters(model: Any) -> AbstractContextManager[None]:
         {layer: lean for layer in layers if hasattr(layer, "lora_A") and (lean := _lean(layer))}
     )
 
-# %% ../../nbs/fast/12_lean_lora.ipynb #dc90ff34
+# %% ../../nbs/fast/12_lean_lora.ipynb #7585c5a8
 def can_pack(model: Any) -> bool:
     "Whether to search with packed copies of this model's weights."
     plain = (
@@ -65,14 +65,14 @@ def can_pack(model: Any) -> bool:
 
 
 @torch.no_grad()
-def packed_layers(model: Any) -> AbstractContextManager[None]:
+def packed_layers(model: Any, dtype: torch.dtype = torch.float32) -> AbstractContextManager[None]:
     "Inside this block, the linear layers of `model` use packed copies, with any plain adapter merged in."
     forwards, merged = {}, set()
     for layer in model.modules():
         if hasattr(layer, "lora_A") and (lean := _lean(layer)):
             base, _, a, b, scale = lean.args
-            forwards[layer] = packed_linear(base.weight.addmm(b, a, alpha=scale), base.bias)
+            forwards[layer] = packed_linear(base.weight.addmm(b, a, alpha=scale), base.bias, dtype)
             merged.update(layer.modules())
         elif type(layer) is torch.nn.Linear and layer not in merged and "forward" not in vars(layer):
-            forwards[layer] = packed_linear(layer.weight, layer.bias)
+            forwards[layer] = packed_linear(layer.weight, layer.bias, dtype)
     return _replacing(forwards)

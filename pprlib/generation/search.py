@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tree', 'best_continuations', 'Finished', 'beam_search', 'sample']
 
-# %% ../../nbs/fast/06_search.ipynb #0cdaa6b3
+# %% ../../nbs/fast/06_search.ipynb #4e7c943a
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.kernels import ReusedOutput, fastest_kernel
+from ..core.kernels import ReusedOutput, fastest_kernel, has_bf16
 from ..core.pretrained import evaluating
 from .chat_stepping import GrowingChat
 from .conventions import Limits, conventions, limits_of, trim
 from .lean_lora import can_pack, lean_adapters, packed_layers
 from .stepping import GrowingTree, begin
 
-# %% ../../nbs/fast/06_search.ipynb #9852c753
+# %% ../../nbs/fast/06_search.ipynb #13018f36
 Tree = GrowingTree | GrowingChat
 
 
@@ -32,10 +32,11 @@ def _tree(model: Any, input_ids: Tensor, attention_mask: Tensor, max_new_tokens:
 
 
 @contextmanager
-def _searching(model: Any) -> Iterator[None]:
+def _searching(model: Any, rough: bool = False) -> Iterator[None]:
     with evaluating(model), torch.inference_mode():
-        if not model.config.is_encoder_decoder and can_pack(model):
-            with packed_layers(model):
+        rough = rough and has_bf16() and model.config.hidden_size >= 256  # a tiny model would gain nothing
+        if (rough or not model.config.is_encoder_decoder) and can_pack(model):
+            with packed_layers(model, torch.bfloat16 if rough else torch.float32):
                 yield
         else:
             with fastest_kernel(model.device), lean_adapters(model):
@@ -115,7 +116,7 @@ def _search(model: Any, tree: Tree, num_beams: int, length_penalty: float, early
         scores, tokens = scores[unfinished], tokens.take_along_dim(running[..., None], 1)[unfinished]
         tree.follow(parents.gather(1, running)[unfinished], unfinished)
 
-# %% ../../nbs/fast/06_search.ipynb #ecd80973
+# %% ../../nbs/fast/06_search.ipynb #3f6e777a
 def beam_search(
     model: Any,
     input_ids: Tensor,
@@ -124,9 +125,10 @@ def beam_search(
     max_new_tokens: Limits,
     length_penalty: float = 1.0,
     early_stopping: bool = False,
+    rough: bool = False,
 ) -> list[list[list[int]]]:
-    "For each source, its beams, best first."
-    with _searching(model):
+    "For each source, its beams, best first. A `rough` search may round its numbers, to save time."
+    with _searching(model, rough):
         tree = _tree(model, input_ids, attention_mask, max_new_tokens)
         finished = _search(model, tree, num_beams, length_penalty, early_stopping)
     if finished.scores.isnan().any() or finished.scores[:, 0].isinf().any():

@@ -1,0 +1,34 @@
+"""A Jupyter kernel that is forked from a process with the slow imports already done."""
+
+import os
+from multiprocessing import get_context
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from ipykernel.kernelapp import IPKernelApp
+from jupyter_client.manager import AsyncKernelManager
+
+FORKS = get_context("forkserver")
+FORKS.set_forkserver_preload(["forked_kernel", "datasets", "transformers.trainer"])
+
+
+def serve(arguments: list[str], folder: str) -> None:
+    os.chdir(folder)
+    IPKernelApp.launch_instance(arguments, parent_handle=os.getppid())
+
+
+class Handle:
+    """As much of `subprocess.Popen` as Jupyter uses."""
+
+    stdin = stdout = stderr = None
+
+    def __init__(self, process: BaseProcess):
+        self.poll, self.wait, self.kill = lambda: process.exitcode, process.join, process.kill
+        self.terminate, self.send_signal = process.terminate, lambda number: os.kill(process.pid, number)
+
+
+class ForkedKernel(AsyncKernelManager):
+    async def _async_launch_kernel(self, command: list[str], **options: Any) -> None:
+        process = FORKS.Process(target=serve, args=(command[command.index("-f") :], options["cwd"]))
+        process.start()
+        self.provisioner.process = Handle(process)
