@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tiny import tiny_model, tiny_tokenizer, weights
+from transformers import TrainerCallback
 
 from pprlib import BRIOTrainer, MRTTrainer, PPRTrainer
 from pprlib.generation.loading import load_generator
@@ -37,11 +38,11 @@ def test_the_divergence_is_torchs_over_each_distinct_prefix(family, device, fast
 def test_a_heavier_anchor_keeps_the_model_nearer_the_end_of_its_warm_up(make, kind, light):
     moved = []
     for weight in (light, 100):
-        trainer = make(kind=kind, kl_weight=weight, max_steps=20, mle_warmup_steps=5, logging_steps=1)
+        trainer = make(kind=kind, kl_weight=weight, max_steps=30, mle_warmup_steps=5, logging_steps=1)
         trainer.train()
         moved.append([entry["kl"] for entry in trainer.state.log_history if "kl" in entry])
-    assert len(moved[0]) == 15 and moved[0][0] == pytest.approx(0, abs=1e-6)
-    assert moved[1][-1] < moved[0][-1] / 4
+    assert len(moved[0]) == 25 and moved[0][0] == pytest.approx(0, abs=1e-6)
+    assert moved[1][-1] < moved[0][-1] / 3
 
 
 def test_without_a_weight_there_is_no_second_model(make, monkeypatch):
@@ -59,3 +60,24 @@ def test_a_resumed_run_has_the_same_anchor_and_samples(make, tmp_path, step):
     unbroken.train()
     resumed.train(resume_from_checkpoint=tmp_path / f"checkpoint-{step}")
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=1e-6, rtol=0)
+
+
+class Weights(TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.seen.append(torch.cat([weight.detach().flatten() for weight in model.parameters()]))
+
+    on_train_begin = on_pre_optimizer_step = on_step_end
+
+
+@pytest.mark.parametrize("recipe", ["anchored", "paper"])
+def test_the_default_recipe_explores_from_the_mean_of_its_warm_up(make, recipe):
+    trainer = make(recipe=recipe, kl_weight=1, max_steps=3, mle_warmup_steps=2, gradient_accumulation_steps=2)
+    trainer.add_callback(watch := Weights())
+    trainer.train()
+    start, _, first, _, second, exploring, _ = watch.seen
+    expected = (start + 9 * first + 45 * second) / 55 if recipe == "anchored" else second
+    torch.testing.assert_close(exploring, expected, atol=1e-6, rtol=1e-6)
+    assert (first - second).abs().max() > 1e-3

@@ -1,6 +1,7 @@
 """Run folders as earlier releases wrote them. `released/format_1` is from commit 816f1ba, and
 `released/format_2` from f27bc5d. Each holds the same command, once run to its end and once stopped part way.
-Their rows are made-up letters."""
+`released/format_2_lora` is from 190634b, with an adapter, and stopped in its warm-up. Their rows are made-up
+letters."""
 
 import json
 import runpy
@@ -88,14 +89,25 @@ def test_the_papers_settings_spelt_out_train_as_they_did():
     assert_as_finished("anew/model", log)
 
 
-@pytest.mark.parametrize("folder", ["stopped", "anew"])
-def test_a_run_of_the_anchored_recipe_resumes_and_repeats(folder):
+def test_a_run_of_the_anchored_recipe_resumes():
     for name in ("finished", "stopped"):
         shutil.rmtree(name), shutil.copytree(RELEASED / "format_2" / name, name)
-    assert main(f"{COMMAND} --output-dir {folder}".split()) == 0
-    record = read_record(Path(folder, "results.json"))
-    assert record.get("resumed", False) == (folder == "stopped") and record["best_step"] > 45
-    assert_as_finished(f"{folder}/model", record["log"])
+    assert main(f"{COMMAND} --output-dir stopped".split()) == 0
+    record = read_record(Path("stopped/results.json"))
+    assert record["resumed"] and record["best_step"] > 45
+    assert_as_finished("stopped/model", record["log"])
+
+
+def test_a_lora_run_opens_and_resumes_without_the_mean_of_its_warm_up():
+    for name in ("finished", "stopped"):
+        shutil.rmtree(name), shutil.copytree(RELEASED / "format_2_lora" / name, name)
+    test_rows = [json.loads(line) for line in Path("finished/predictions.jsonl").read_text().splitlines()]
+    found = pprlib.load_model("finished")([row["source"] for row in test_rows])
+    assert found == [row["prediction"] for row in test_rows] and all(found)
+    assert main(f"{COMMAND} --lora --max-steps 16 --output-dir stopped".split()) == 0
+    assert read_record(Path("stopped/results.json"))["resumed"]
+    adapters = (load_file(f"{name}/model/adapter_model.safetensors") for name in ("stopped", "finished"))
+    torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
 
 
 def test_a_program_of_the_first_release_runs():

@@ -63,12 +63,12 @@ def defaults_of(settings: Any, recipe: str) -> dict[str, Any]:
     "The defaults of a dataclass that depend on the recipe."
     return {one.name: f.by_recipe[recipe == "paper"] for one, f in declared(settings) if f.by_recipe}
 
-# %% ../../nbs/library/core/settings.ipynb #f218a5c3
+# %% ../../nbs/library/core/settings.ipynb #df392a9f
 @dataclass
 class CommonSettings:
     prefix: str | None = setting("put before each source; by default the model's own, or the task's")
     max_new_tokens: int | None = setting("the longest output; by default it follows the data", least=1)
-    fast: bool = setting("false trains by the plain recipe, with the same result", True, flag=True)
+    fast: bool = setting("false trains by the plain recipe, with the same loss", True, flag=True)
     recipe: str | None = setting(
         "anchored, or paper for the papers' exact losses", kw_only=True, choices=("anchored", "paper")
     )

@@ -79,7 +79,7 @@ def race_rows(record: Record) -> dict[str, dict[str, Any]]:
         }
     return rows
 
-# %% ../../nbs/report/peer_tables.ipynb #059e44a6
+# %% ../../nbs/report/peer_tables.ipynb #22051cac
 def beside_trl(page: Page, record: Record) -> None:
     "The step, and the race."
     figure, ax = plt.subplots(figsize=(6.5, 3), layout="constrained")
@@ -106,3 +106,5 @@ def beside_trl(page: Page, record: Record) -> None:
     page.picture(
         figure, "beside_trl", "Held-out reward against training time, for TRL's GRPO and our GRPO and PPR"
     )
+    rewards = ", ".join(f"{100 * one:.1f}" for one in sorted(one["reward"] for one in record["grpo_seeds"]))
+    page.add(f"With TRL's 16 steps and its schedule, six seeds of our GRPO end at {rewards}.")

@@ -23,13 +23,25 @@ from ..losses.anchor import divergence
 from ..losses.edges import Group, Term, edges_of, look_up, nodes_of, total_loss
 from .step import sequences_of
 
-# %% ../../nbs/library/training/anchoring.ipynb #a3dd9e27
+# %% ../../nbs/library/training/anchoring.ipynb #7faf8eac
 class Anchor:
     "The trainable weights of `model`, as they are now."
 
     def __init__(self, model: Any):
         self.model = model
         self.weights = {one: one.detach().clone() for one in model.parameters() if one.requires_grad}
+
+    @torch.no_grad()
+    def follow(self, step: int) -> None:
+        "Be a running mean of the model's weights, over about the last ninth of its `step` steps."
+        for weight, mean in self.weights.items():
+            mean.lerp_(weight, 9 / (step + 9))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        "Give the model these weights."
+        for weight, own in self.weights.items():
+            weight.copy_(own)
 
     def _swap(self) -> None:
         for weight, other in self.weights.items():

@@ -116,17 +116,29 @@ def checked_terms(terms: Any, sources: int, vocabulary: int) -> list[Term]:
             )
     return [replace(term, loss=partial(_checked_loss, place, term.loss)) for place, term in enumerate(terms)]
 
-# %% ../../nbs/library/training/exploring.ipynb #e3a24953
+# %% ../../nbs/library/training/exploring.ipynb #d988ccc6
 class AnchoredTrainer(WarmingTrainer):
-    "Adds the divergence from `_anchor`, once there is one, to the loss."
+    "Adds the divergence from `_anchor` to the loss, after the warm-up."
 
     _anchor: Anchor | None = None
 
-    def _loss(self, plan: Plan) -> Tensor:
-        args = self.args
-        if args.recipe != "paper" and plan.groups[0].candidates and not args.activation_checkpointing:
-            self.model.eval()
+    def _plans(self, parts: Sequence[Sequence[Row]]) -> list[Plan]:
+        args, step = self.args, self.state.global_step
+        warmup = args.warmup_of(self.state.max_steps)
         if self._anchor is None:
+            if args.kl_weight and (step >= warmup or (step == 0 and args.recipe != "paper")):
+                self._anchor = Anchor(self._generator.model)
+        elif step <= warmup:
+            self._anchor.follow(step)
+            if step == warmup:
+                self._anchor.restore()
+        return super()._plans(parts)
+
+    def _loss(self, plan: Plan) -> Tensor:
+        args, explores = self.args, bool(plan.groups[0].candidates)
+        if args.recipe != "paper" and explores and not args.activation_checkpointing:
+            self.model.eval()
+        if self._anchor is None or not explores:
             return super()._loss(plan)
         loss, kl = loss_and_divergence(self._generator, plan.batch, plan.groups, plan.terms, self._anchor)
         self._note({"kl": kl.item()})
@@ -150,7 +162,7 @@ class AnchoredTrainer(WarmingTrainer):
             self._anchor = Anchor(self._generator.model)
             self._anchor.load(folder / ANCHOR)
 
-# %% ../../nbs/library/training/exploring.ipynb #86bb4520
+# %% ../../nbs/library/training/exploring.ipynb #be7c385c
 class ExploringTrainer(AnchoredTrainer):
     """Warm up, then explore, score and update. A subclass says what the loss is in `terms`.
 
@@ -177,8 +189,6 @@ class ExploringTrainer(AnchoredTrainer):
             return super()._plan(taught, batch)
         if step == warmup:
             self.optimizer.state.clear()
-        if args.kl_weight and self._anchor is None:
-            self._anchor = Anchor(self._generator.model)
         groups = self._explore(rows, batch, taught)
         vocabulary = len(self._generator.model.get_output_embeddings().weight)
         return groups, checked_terms(self._terms(groups), len(groups), vocabulary)
