@@ -58,7 +58,7 @@ def speed(page: Page, record: Record) -> None:
         f"and moved a utility by at most {max(step['utility_gap'] for step in inexact):.4f}."
     )
 
-# %% ../../nbs/report/speed_tables.ipynb #94072d22
+# %% ../../nbs/report/speed_tables.ipynb #e86dd50a
 def limit(page: Page, record: Record) -> None:
     "The headline case, beside the time of its matrix products alone."
     steps = pd.DataFrame(record["steps"]).assign(step=lambda found: found[STAGES].sum(axis=1))
@@ -70,9 +70,10 @@ def limit(page: Page, record: Record) -> None:
     }
     page.add(
         "### The limit",
-        f"T5-small at 16 × 32 again, on {machine(record)}. The *limit* is the operations in our step's matrix "
-        f"products, over this machine's best fp32 speed of {steps.gflops.mean():.0f} billion a second. "
-        "± is the standard deviation over two batches.",
+        f"T5-small at 16 × 32 again, on {machine(record)}. The *limit* is the operations in our step's "
+        "matrix products, over the machine's best fp32 speed. That was measured beside each of two batches, "
+        f"at {' and '.join(f'{one:.0f}' for one in own['limit'].gflops)} billion a second. ± is the standard "
+        "deviation over the batches.",
         table("Recipe", rows),
     )
 
