@@ -8,10 +8,12 @@ __all__ = ['Weighted', 'combined', 'parts_of', 'corpus_figure']
 # %% ../../nbs/library/metrics/weighted.ipynb #21a578e4
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ..core.checks import check_aligned
+from ..core.names import by_name, names_of
 from .utility import Row, Unscored, Utility, call, columns_of, name_of, rows_of, score
 
 # %% ../../nbs/library/metrics/weighted.ipynb #dae1ba0f
@@ -44,6 +46,12 @@ class Weighted:
 def _as_utility(given: Any) -> Utility:
     if isinstance(given, type):
         raise TypeError(f"The utility {given.__name__} is a class. Pass an instance: {given.__name__}().")
+    if isinstance(given, str) and given in names_of("utility") and not Path(given).is_dir():
+        found = by_name("utility", given)
+        raise ValueError(
+            f"{given!r} is a name for the command line. Here a string names a reward model, so pass the "
+            f"metric itself: {found.__name__}{'()' * isinstance(found, type)}, from {found.__module__}."
+        )
     if isinstance(given, str) or hasattr(given, "save_pretrained"):
         from pprlib.metrics.reward_model import PreferenceModel  # here, so that a sum needs no torch
 

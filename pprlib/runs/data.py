@@ -33,6 +33,7 @@ from ..generation.loading import config_of
 from ..mbrpg.retrieval import are_gold, key_of, pool_of, retrieve_pairs
 from ..mbrpg.trainer import one_reference_each
 from ..metrics.utility import Row
+from .folder import UNSAID
 from .settings import PARAPHRASING, Settings
 
 # %% ../../nbs/library/runs/data.ipynb #7ae74980
@@ -178,7 +179,7 @@ def fingerprint(rows: Sequence[Row], skip: Collection[str] = ()) -> dict[str, An
 # %% ../../nbs/library/runs/data.ipynb #2cac3cd0
 def notice_seen(settings: Settings, record: dict[str, Any]) -> None:
     "Say how many of the rows to evaluate on were the training rows of the run that wrote `record`."
-    found = _read(replace(settings, verbatim=record["settings"].get("verbatim", True)))
+    found = _read(replace(settings, verbatim=(UNSAID | record["settings"])["verbatim"]))
     trained = record["data"].get("train")
     if trained and list(found) == ["train"] and len(set((whole := found["train"])["source"][:])) > 9:
         rows = some_of(with_held_out(found, aloud=False)["train"], trained["rows"])
