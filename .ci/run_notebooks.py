@@ -34,7 +34,9 @@ def execute(path: Path, save: bool) -> bool:
         coalesce_streams=True,
         resources={"metadata": {"path": path.parent}},
     )
-    if path.resolve().parent != NBS:  # a short one, whose imports would be most of its time
+    short = path.resolve().parent != NBS  # imports would be most of its time
+    checks_imports = any("sys.modules" in cell.source for cell in notebook.cells)
+    if short and not checks_imports:
         client.kernel_manager_class = ForkedKernel
     start = time.perf_counter()
     try:
