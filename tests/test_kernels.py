@@ -37,3 +37,16 @@ def test_the_choice_follows_the_processor(monkeypatch, asked, instructions, amd,
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": amd})
     monkeypatch.setattr(kernels, "has_onednn", lambda: works)
     assert kernels.kernel_name() == name
+
+
+@pytest.mark.skipif(kernels.kernel_name() == "default", reason="needs oneDNN on x86")
+def test_int8_is_close_for_rows_of_any_size_and_ignores_the_rest_of_the_batch():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(256, 300), torch.randn(4, 3, 256)
+    x[0], x[1], x[2] = 0, 1e4 * x[1], 1  # equal inputs and weights give the largest sums
+    with torch.no_grad():
+        layer.weight[0], layer.weight[1] = 0, 0.1
+        linear, expected = kernels.int8_linear(layer.weight, layer.bias), layer(x)
+        assert ((linear(x) - expected).norm(dim=-1) < 0.03 * expected.norm(dim=-1)).all()
+        assert linear(x)[3].equal(linear(x[3]))
+        assert linear(x.transpose(0, 1)).equal(linear(x).transpose(0, 1))

@@ -6,7 +6,7 @@ from tiny import BOS, EOS, PAD, tiny_chat_model, tiny_model, uneven_batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pprlib import beam_search
-from pprlib.core.kernels import has_bf16
+from pprlib.core.kernels import has_bf16, kernel_name
 from pprlib.generation import plain, search
 from pprlib.generation.fallback import has_fast_path
 from pprlib.generation.stepping import GrowingTree
@@ -187,10 +187,12 @@ def test_as_on_a_gpu_a_token_costs_one_sync_and_a_source_costs_no_more_kernels(f
     assert found[2, 8].syncs - found[2, 4].syncs == 4 and found[6, 8].kernels < 1.05 * found[2, 8].kernels
 
 
-@pytest.mark.skipif(not has_bf16(), reason="needs a processor with bf16")
-@pytest.mark.parametrize("kind", ["t5", "llama"])
-def test_a_rough_search_finds_most_of_the_beams_and_leaves_the_model_as_it_was(kind):
-    model = tiny_model(kind, d_model=256) if kind == "t5" else tiny_chat_model(kind, hidden_size=256)
+@pytest.mark.parametrize("kind, bf16", [("t5", True), ("llama", True), ("t5", False), ("bart", False)])
+def test_a_rough_search_finds_most_of_the_beams_and_leaves_the_model_as_it_was(kind, bf16, monkeypatch):
+    if kernel_name() == "default" or (bf16 and not has_bf16()):
+        pytest.skip("this processor searches exactly")
+    monkeypatch.setattr(search, "has_bf16", lambda: bf16)
+    model = tiny_chat_model(kind, hidden_size=256) if kind == "llama" else tiny_model(kind, d_model=256)
     asked, states = (model, *uneven_batch(), 4, 3), []
     model.get_output_embeddings().register_forward_hook(lambda _, args, out: states.append(out.clone()))
     exact, first = search.beam_search(*asked), len(states)

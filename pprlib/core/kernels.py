@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['THIN', 'OneDnnLinear', 'OneDnn', 'has_onednn', 'kernel_name', 'replays', 'fastest_kernel', 'packed_linear',
-           'has_bf16', 'ReusedOutput', 'LogSoftmaxInPlace']
+           'has_bf16', 'int8_linear', 'ReusedOutput', 'LogSoftmaxInPlace']
 
 # %% ../../nbs/fast/11_kernels.ipynb #b3cbeb3a
 import os
@@ -122,6 +122,25 @@ def packed_linear(
 def has_bf16() -> bool:
     "Whether this is an x86 processor with instructions for bf16. Others emulate it, slowly."
     return bool(_features().get("avx512_bf16"))
+
+# %% ../../nbs/fast/11_kernels.ipynb #443bb28a
+def int8_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    "`F.linear` on fp32 inputs, without gradients, with an error of about 2%."
+
+    def scales(rows: Tensor, most: int) -> Tensor:
+        return rows.abs().amax(-1, keepdim=True).clamp_(min=1e-12).div_(most)
+
+    own, zero = scales(weight := weight.detach(), 127), torch.zeros(1, dtype=torch.long)
+    packed = torch.ops.onednn.qlinear_prepack((weight / own).round_().to(torch.int8), None)
+
+    def linear(x: Tensor) -> Tensor:
+        whole = (x / (scale := scales(x, 63))).add_(64.5).to(torch.uint8).contiguous()  # 64 stands for 0
+        y = torch.ops.onednn.qlinear_pointwise(
+            whole, 1.0, 64, packed, own[:, 0], zero, None, 1.0, 0, torch.float32, "none", [], ""
+        ).mul_(scale)
+        return y if bias is None else y.add_(bias)
+
+    return linear
 
 # %% ../../nbs/fast/11_kernels.ipynb #f0f3cfa4
 class ReusedOutput(TorchFunctionMode):

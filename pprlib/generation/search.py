@@ -31,12 +31,20 @@ def _tree(model: Any, input_ids: Tensor, attention_mask: Tensor, max_new_tokens:
     return kind(model, input_ids, attention_mask, max_new_tokens)
 
 
+def _precision(model: Any, rough: bool) -> torch.dtype:
+    if not rough or model.config.hidden_size < 256:  # a tiny model would gain nothing
+        return torch.float32
+    if has_bf16():
+        return torch.bfloat16
+    return torch.int8 if model.config.is_encoder_decoder else torch.float32
+
+
 @contextmanager
 def _searching(model: Any, rough: bool = False) -> Iterator[None]:
     with evaluating(model), torch.inference_mode():
-        rough = rough and has_bf16() and model.config.hidden_size >= 256  # a tiny model would gain nothing
-        if (rough or not model.config.is_encoder_decoder) and can_pack(model):
-            with packed_layers(model, torch.bfloat16 if rough else torch.float32):
+        dtype = _precision(model, rough)
+        if (dtype != torch.float32 or not model.config.is_encoder_decoder) and can_pack(model):
+            with packed_layers(model, dtype):
                 yield
         else:
             with fastest_kernel(model.device), lean_adapters(model):
