@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pprlib import beam_search
 from pprlib.core.kernels import has_bf16, kernel_name
 from pprlib.generation import plain, search
+from pprlib.generation.adapters import with_adapter
 from pprlib.generation.fallback import has_fast_path
 from pprlib.generation.stepping import GrowingTree
 from pprlib.losses.edges import path
@@ -200,3 +201,21 @@ def test_a_rough_search_finds_most_of_the_beams_and_leaves_the_model_as_it_was(k
     assert states[first].dtype == torch.float32 and not states[first].equal(states[0])
     assert sum(beam in own for beams, own in zip(rough, exact, strict=True) for beam in beams) >= 12
     assert search.beam_search(*asked, rough=True) == rough and search.beam_search(*asked) == exact
+
+
+def test_a_search_in_whole_numbers_includes_the_adapter(monkeypatch):
+    if kernel_name() == "default":
+        pytest.skip("this processor searches exactly")
+    monkeypatch.setattr(search, "has_bf16", lambda: False)
+    asked = (model := tiny_model("t5", d_model=256), *uneven_batch(), 4, 3)
+    without = search.beam_search(*asked)
+    with_adapter(model, None, seed=0)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.5)
+    exact, rough = search.beam_search(*asked), search.beam_search(*asked, rough=True)
+
+    def shared(others):
+        return sum(beam in own for beams, own in zip(rough, others, strict=True) for beam in beams)
+
+    assert shared(exact) >= 12 and shared(without) < 6

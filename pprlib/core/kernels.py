@@ -114,6 +114,8 @@ def packed_linear(
     weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32
 ) -> Callable[[Tensor], Tensor]:
     "`F.linear` on fp32 inputs, without gradients, with a packed copy of `weight` in `dtype`."
+    if dtype == torch.int8:
+        return int8_linear(weight, bias)  # in the next section
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), 32)
     shift = None if bias is None else bias.to(dtype)
     return lambda x: _product(x.to(dtype), packed, shift).float()

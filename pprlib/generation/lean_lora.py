@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.kernels import int8_linear, kernel_name, packed_linear, replays
+from ..core.kernels import kernel_name, packed_linear, replays
 
 # %% ../../nbs/fast/12_lean_lora.ipynb #05e3d2e2
 def _lean_forward(base: Any, dropout: Any, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
@@ -67,9 +67,8 @@ def can_pack(model: Any) -> bool:
 @torch.no_grad()
 def packed_layers(model: Any, dtype: torch.dtype = torch.float32) -> AbstractContextManager[None]:
     "Inside this block, the linear layers of `model` use packed copies, with any plain adapter merged in."
-    forwards, whole = {}, dtype == torch.int8
-    pack = int8_linear if whole else partial(packed_linear, dtype=dtype)
-    skipped = set(model.get_encoder().modules() if whole else ())  # it runs once, so int8 would gain nothing
+    forwards, pack = {}, partial(packed_linear, dtype=dtype)
+    skipped = set(model.get_encoder().modules() if dtype == torch.int8 else ())  # one pass would gain nothing
     for layer in (one for one in model.modules() if one not in skipped):
         if hasattr(layer, "lora_A") and (lean := _lean(layer)):
             base, _, a, b, scale = lean.args

@@ -13,6 +13,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ..core.processes import from_everyone
+from ..core.settings import WarmingSettings, defaults_of
 from ..core.terminal import say
 
 # %% ../../nbs/library/training/budget.ipynb #af6c1367
@@ -90,6 +91,7 @@ def budget_for(args: Any) -> Budget:
     "The budget of a config with `minutes`. An `mle_warmup_steps` under 1 is a share of the time."
     seconds, warmup = 60 * args.minutes, getattr(args, "mle_warmup_steps", 0)
     budget = Budget(seconds, warmup * seconds, OPEN if 0 < warmup < 1 else int(warmup))
-    if warmup == 0.5 and "mle_warmup_steps" in args.left_open:  # the default, when all rows have references
+    usual = defaults_of(WarmingSettings, "anchored")["mle_warmup_steps"]  # rows without references lower it
+    if warmup == usual and "mle_warmup_steps" in args.left_open:
         budget.first_pass_seconds = 0.8 * seconds
     return budget
