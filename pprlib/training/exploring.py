@@ -29,7 +29,7 @@ from .configs import ExploringConfig, settle
 from .flaws import count_flaws, demote, penalise_cut
 from .parts import Plan, mean_figures
 from .references import pick_references, with_best_references
-from .stakes import gives_stakes, token_weights, weighted_likelihood
+from .stakes import gives_stakes, key_tokens, placing
 from .step import score_groups
 from .trainer import MLETrainer
 from .warming import copying_helps
@@ -86,8 +86,8 @@ class WarmingTrainer(MLETrainer):
             return groups, terms
         references = [group.reference for group in groups]
         with torch.autocast(self.args.device.type, enabled=False):
-            weights = token_weights(self._generator, self.utility, rows, references)
-        return groups, [weighted_likelihood(references, weights)]
+            keys = key_tokens(self._generator, self.utility, rows, references)
+        return groups, [*terms, placing(references, keys)]
 
     def _note(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():
