@@ -1058,6 +1058,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'pprlib.report.noise.LowLossTrainer._round': ( 'report/noise.html#lowlosstrainer._round',
                                                                                     'pprlib/report/noise.py'),
                                      'pprlib.report.noise.noisy_run': ('report/noise.html#noisy_run', 'pprlib/report/noise.py'),
+                                     'pprlib.report.noise.noisy_runs': ('report/noise.html#noisy_runs', 'pprlib/report/noise.py'),
+                                     'pprlib.report.noise.other_name': ('report/noise.html#other_name', 'pprlib/report/noise.py'),
                                      'pprlib.report.noise.pairs_of': ('report/noise.html#pairs_of', 'pprlib/report/noise.py'),
                                      'pprlib.report.noise.run_noisy': ('report/noise.html#run_noisy', 'pprlib/report/noise.py'),
                                      'pprlib.report.noise.shares_kept': ('report/noise.html#shares_kept', 'pprlib/report/noise.py'),

@@ -1,4 +1,4 @@
-"""The warm-up weighs a reference's tokens by what they are worth to the utility."""
+"""The warm-up drills the tokens of a reference that are worth most to the utility."""
 
 import json
 
@@ -9,11 +9,10 @@ from tiny import tiny_model, tiny_tokenizer
 from pprlib import BRIOTrainer, PPRTrainer, coverage
 from pprlib.generation.loading import load_generator
 from pprlib.metrics.weighted import Weighted
-from pprlib.training.stakes import gives_stakes, spans_of, token_weights, weights_of
+from pprlib.training.stakes import gives_stakes, key_tokens, keys_of, placing, spans_of
 
 ROWS = [{"source": f"{word} a", "references": [f"b {word} c d"], "concepts": [word]} for word in "efgh"]
-# Only the second token has a stake: 4 times the mean, beside three floors of 1/4. They average 19/16.
-WEIGHTS = [4 / 19, 64 / 19, 4 / 19, 4 / 19, 1]
+WEIGHT = 3  # one token in four has a stake, so that is four times the mean
 
 
 @pytest.fixture
@@ -21,22 +20,33 @@ def generator():
     return load_generator(tiny_model("t5", sharp=False), tiny_tokenizer(), prefix="")
 
 
-def weights(generator, utility, row):
-    tokens = generator.targets(row["references"]) or [()]
-    return token_weights(generator, utility, [row], tokens)[0]
+def keys(generator, utility, row):
+    (found,) = key_tokens(generator, utility, [row], generator.targets(row["references"]) or [()])
+    return {generator.text([token]): weight for token, weight in found.items()}
 
 
-def test_the_weights_are_those_worked_out_on_paper_on_any_scale(generator):
+def test_the_keys_are_those_worked_out_on_paper_on_any_scale(generator):
     def rescaled(sources, candidates, concepts):
         return [100 * value - 7 for value in coverage(sources, candidates, concepts)]
 
     for utility in (coverage, rescaled):
-        assert weights(generator, utility, ROWS[0]) == pytest.approx(WEIGHTS)
+        assert keys(generator, utility, ROWS[0]) == pytest.approx({"e": WEIGHT})
 
 
 @pytest.mark.parametrize("stakes", [[], [0, 0], [-1, -3], [2, 2, 2]])
-def test_where_no_token_stands_out_it_is_plain_fine_tuning(stakes):
-    assert weights_of(stakes) == [1] * (len(stakes) + 1)
+def test_where_no_token_stands_out_there_are_no_keys(stakes):
+    assert keys_of(tuple(range(len(stakes) + 1)), stakes) == {}
+
+
+def test_a_token_that_occurs_twice_keeps_its_greater_stake():
+    assert keys_of((7, 8, 7, 9, 1), [5, 0, 3, 0]) == {7: 1.5}
+
+
+def test_the_loss_is_least_at_the_true_frequency():
+    references = [(7,), (8,), (8,), (8,)]  # the key comes one time in four
+    term, chances = placing(references, [{7: 2.0}] * 4), torch.arange(1, 100) / 100
+    losses = torch.stack([term.loss(chance.log().expand(4)) for chance in chances])
+    assert chances[losses.argmin()] == 0.25
 
 
 @pytest.mark.parametrize("length", [1, 2, 33, 34, 500])
@@ -49,7 +59,8 @@ def test_the_utility_never_gets_an_empty_text(generator):
     def per_word(sources, candidates, concepts):
         return [1 / len(text.split()) for text in candidates]
 
-    assert weights(generator, per_word, ROWS[0] | {"references": ["b"]}) == [1, 1]
+    assert keys(generator, per_word, ROWS[0] | {"references": ["b"]}) == {}
+    assert keys(generator, per_word, ROWS[0] | {"references": []}) == {}
 
 
 def test_only_a_utility_that_requires_a_column_is_asked():
@@ -73,20 +84,21 @@ def start(make, kind=PPRTrainer, **settings):
 
 
 @pytest.mark.parametrize(
-    "kind, recipe, weighs",
+    "kind, recipe, drills",
     [
         (PPRTrainer, "anchored", True),
         (BRIOTrainer, "anchored", True),
         (PPRTrainer, "paper", False),
     ],
 )
-def test_the_first_loss_is_that_of_plain_transformers_with_those_weights(make, kind, recipe, weighs):
+def test_the_first_loss_is_that_of_plain_transformers_with_those_keys(make, kind, recipe, drills):
     trainer = start(make, kind, recipe=recipe)
     sources, references = [row["source"] for row in ROWS], [row["references"][0] for row in ROWS]
     batch = trainer.processing_class(sources, text_target=references, return_tensors="pt")
-    logits = trainer.model(**batch).logits.transpose(1, 2)
-    losses = torch.nn.functional.cross_entropy(logits, batch["labels"], reduction="none")
-    expected = (losses * torch.tensor(WEIGHTS if weighs else 1)).mean().item()
+    output, labels = trainer.model(**batch), batch["labels"]
+    chances = output.logits.softmax(-1)[range(len(ROWS)), :, labels[:, 1]]
+    asked = torch.nn.functional.binary_cross_entropy(chances, (labels == labels[:, 1:2]).float())
+    expected = (output.loss + drills * 4 * WEIGHT * asked).item()
     trainer.train()
     assert trainer.state.log_history[0]["loss"] == pytest.approx(expected, abs=1e-3)
 
