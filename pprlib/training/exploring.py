@@ -29,7 +29,6 @@ from .configs import ExploringConfig, settle
 from .flaws import count_flaws, demote, penalise_cut
 from .parts import Plan, mean_figures
 from .references import pick_references, with_best_references
-from .stakes import gives_stakes, key_tokens, placing
 from .step import score_groups
 from .trainer import MLETrainer
 from .warming import copying_helps
@@ -66,7 +65,6 @@ class WarmingTrainer(MLETrainer):
     def _settle_warmup(self, args: Any, rows: Sequence[Row]) -> None:
         assert self.utility is not None
         score(self.utility, rows[:2], [row["source"] for row in rows[:2]])  # fail now, not after the warm-up
-        self._stakes = args.recipe != "paper" and gives_stakes(self.utility)
         bare = [place for place, row in enumerate(rows) if not row["references"]]
         if args.recipe != "paper" and "mle_warmup_steps" in args.left_open and args.mle_warmup_steps:
             some = [rows[place] for place in bare[:: math.ceil(len(bare) / 16) or 1]]
@@ -76,18 +74,6 @@ class WarmingTrainer(MLETrainer):
         if bare and args.mle_warmup_steps:
             lesson = "copies their source" if self._copies else "leaves them out"
             notice(f"{len(bare)} of {len(rows)} training rows have no references. The warm-up {lesson}.")
-
-    def _warm_up(
-        self, rows: Sequence[Row], batch: Batch, taught: Sequence[Row]
-    ) -> tuple[list[Group], list[Term]]:
-        assert self.utility is not None
-        groups, terms = super()._plan(taught, batch)
-        if not self._stakes:
-            return groups, terms
-        references = [group.reference for group in groups]
-        with torch.autocast(self.args.device.type, enabled=False):
-            keys = key_tokens(self._generator, self.utility, rows, references)
-        return groups, [*terms, placing(references, keys)]
 
     def _note(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():
@@ -167,12 +153,11 @@ class AnchoredTrainer(WarmingTrainer):
     def _save_more(self, folder: Path) -> dict[str, Any]:
         if self._anchor is not None:
             self._anchor.save(folder / ANCHOR)
-        return super()._save_more(folder) | {"copies": self._copies, "stakes": self._stakes}
+        return super()._save_more(folder) | {"copies": self._copies}
 
     def _take_up(self, folder: Path, notes: dict[str, Any]) -> None:
         super()._take_up(folder, notes)
         self._copies = notes.get("copies", True)
-        self._stakes = notes.get("stakes", False)  # a run goes on with the warm-up that it began with
         if self.args.kl_weight and (folder / ANCHOR).exists():
             self._anchor = Anchor(self._generator.model)
             self._anchor.load(folder / ANCHOR)
@@ -201,7 +186,7 @@ class ExploringTrainer(AnchoredTrainer):
             with torch.autocast(args.device.type, enabled=False):
                 taught = with_best_references(self.utility, rows)
         if step < warmup:
-            return self._warm_up(rows, batch, taught)
+            return super()._plan(taught, batch)
         if step == warmup:
             self.optimizer.state.clear()
         groups = self._explore(rows, batch, taught)
