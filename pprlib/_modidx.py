@@ -1063,6 +1063,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'pprlib/report/noise_tables.py'),
                                             'pprlib.report.noise_tables.noisy_pairs': ( 'report/noise_tables.html#noisy_pairs',
                                                                                         'pprlib/report/noise_tables.py'),
+                                            'pprlib.report.noise_tables.other_noise_rows': ( 'report/noise_tables.html#other_noise_rows',
+                                                                                             'pprlib/report/noise_tables.py'),
                                             'pprlib.report.noise_tables.seeds_of': ( 'report/noise_tables.html#seeds_of',
                                                                                      'pprlib/report/noise_tables.py'),
                                             'pprlib.report.noise_tables.way_rows': ( 'report/noise_tables.html#way_rows',

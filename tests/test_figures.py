@@ -6,6 +6,8 @@ from scipy.stats import ttest_ind
 
 from pprlib.core.records import write_record
 from pprlib.report import beyond, mbrpg, ppr, tasks
+from pprlib.report.noise import noisy_runs
+from pprlib.report.noise_tables import other_noise_rows
 from pprlib.report.page import Page, fill_in, lead, method_line, verdict
 from pprlib.report.study import Study, run_missing
 from pprlib.runs.settings import NAMES, resolve
@@ -152,3 +154,15 @@ def test_a_tasks_lead_pairs_the_rows_and_needs_equal_time(tmp_path):
     assert tasks.paired_lead(study, "a", "missing") == ""
     with pytest.raises(ValueError, match="differ in their test rows, minutes or machine"):
         tasks.paired_lead(study, "a", "longer")
+
+
+def test_each_noise_has_its_own_row_and_shares_the_true_pairs_of_its_rate(tmp_path):
+    scores = {"gold": [0.12, 0.14], "loss": [0.01, 0.03], "true": [0.15]}
+    runs = {asked: name for name, asked in noisy_runs().items()}
+    for way, own in scores.items():
+        for seed, score in enumerate(own):
+            write_record(tmp_path / f"{runs['commongen', way, seed, 'copied', 0.6]}.json", {"score": score})
+    rows = other_noise_rows(tmp_path)
+    assert rows["60% copied"]["Sifting's lead over dropping"] == "+11.0 ± 2.8"  # twice the root of 1 + 1
+    assert rows["60% cut short"] == {"True pairs alone": [15], "Sifting's lead over dropping": "not run yet"}
+    assert "True pairs alone" not in rows["20% copied"]
