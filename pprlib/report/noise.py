@@ -60,7 +60,7 @@ def spoilt(pairs: Sequence[Row], kind: str, share: float, seed: int) -> tuple[li
 
 # %% ../../nbs/report/noise.ipynb #ad5c0080
 class LowLossTrainer(MBRPGTrainer):
-    share = SHARE  # of the pairs that are spoilt
+    share: float  # of the pairs that are spoilt
 
     def _round(self, rows: list[Row]) -> float:
         losses = [nll / tokens for nll, tokens in reference_losses(self._generator, rows)]
@@ -71,18 +71,16 @@ class LowLossTrainer(MBRPGTrainer):
 def trainer_for(way: str, rows: list[Row], true: list[Row], gold: list[Row], folder: str, seed: int) -> Any:
     "The trainer of a way. `true` holds the rows that were not spoilt."
     given: dict[str, Any] = {"minutes": MINUTES, "seed": seed, "recipe": "anchored", "save_strategy": "no"}
-    kind: Any = {"all": MLETrainer, "true": MLETrainer, "loss": LowLossTrainer}.get(way, MBRPGTrainer)
+    kind: Any = MLETrainer if way in ("all", "true") else MBRPGTrainer
     if way == "loss":
+        kind = type("Told", (LowLossTrainer,), {"share": 1 - len(true) / len(rows)})
         given |= {"select": False, "lookahead": 8}
     elif kind is MBRPGTrainer:
         given |= {"selector_model": "distilbert/distilbert-base-uncased"}
         given |= PLANNING | {"credit": way} if way in ("pair", "batch") else {"credit": "gold"}
     args = kind.config_class(folder, disable_tqdm=True, **given)
     pairs = true if way in ("true", "true_gold") else rows
-    trainer = kind("google-t5/t5-small", args, train_dataset=pairs, eval_dataset=gold)
-    if way == "loss":
-        trainer.share = 1 - len(true) / len(rows)
-    return trainer
+    return kind("google-t5/t5-small", args, train_dataset=pairs, eval_dataset=gold)
 
 
 def pairs_of(splits: Any) -> tuple[list[Row], list[Row]]:
@@ -145,13 +143,19 @@ def other_name(kind: str, share: float, way: str) -> str:
 
 def noisy_runs() -> dict[str, tuple[Any, ...]]:
     "The name of each run, and its arguments for `noisy_run` after the first."
-    runs: dict[str, tuple[Any, ...]] = {}
-    ways = ("all", "true", "gold", "loss", "pair", "batch")
-    for seed, task, way in product(range(3), METRICS, (*ways, "true_gold")):
-        runs[f"noisy_{task}_{way}_seed{seed}"] = (task, way, seed)
-    for seed, (kind, share), way in product(range(3), OTHER_NOISES, ways):
-        runs[f"{other_name(kind, share, way)}_seed{seed}"] = ("commongen", way, seed, kind, share)
-    return runs
+    both, planning = {"all": 3, "true": 3, "gold": 3}, {"pair": 1, "batch": 1}  # each way's seeds
+    mismatched = {"commongen": both | planning | {"loss": 1, "true_gold": 3}, "jfleg": both | {"loss": 1}}
+    return {
+        f"noisy_{task}_{way}_seed{seed}": (task, way, seed)
+        for task, ways in mismatched.items()
+        for way, seeds in ways.items()
+        for seed in range(seeds)
+    } | {
+        f"{other_name(kind, share, way)}_seed{seed}": ("commongen", way, seed, kind, share)
+        for kind, share in OTHER_NOISES
+        for way, seeds in (both | planning | {"loss": 3}).items()
+        for seed in range(seeds)
+    }
 
 
 def run_noisy(folder: Path, data: Path, only: str) -> None:
