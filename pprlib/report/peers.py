@@ -59,8 +59,8 @@ def trainer_for(entry: Entry, folder: str) -> Any:
         "bf16": False,
         "save_strategy": "no",
         "disable_tqdm": True,
+        "activation_checkpointing": False,
     }
-    shared |= {"use_cpu": True, "activation_checkpointing": False}
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if entry.lora else None
     given = {"train_dataset": Dataset.from_list(list(entry.rows)), "processing_class": tokenizer}
     if entry.name == "trl":
@@ -102,6 +102,8 @@ class Stopwatch(TrainerCallback):
         self.start = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.device.type != "cpu":
+            torch.accelerator.synchronize()
         self.seconds.append(time.perf_counter() - self.start)
         due = self.every and self.seconds[-1] // self.every > self.seconds[-2] // self.every
         if due or (self.every and state.global_step == state.max_steps):
@@ -118,16 +120,17 @@ def _trained(entry: Entry, every: float = 0) -> tuple[Any, Stopwatch]:
 
 # %% ../../nbs/report/peers.ipynb #60ded273
 def time_steps(entry: Entry) -> dict[str, Any]:
-    "The seconds of each step, the share of groups that tied, and the peak memory of the process on Linux."
+    "The seconds of each step, the share of groups that tied, and the peak memory, on Linux or a GPU."
     trainer, watch = _trained(entry)
-    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    peak = torch.cuda.max_memory_allocated() if trainer.args.device.type == "cuda" else 1024 * int(kilobytes)
     log = [line for line in trainer.state.log_history if "loss" in line]
     return {
         "seconds": torch.tensor(watch.seconds, dtype=torch.float64).diff().round(decimals=2).tolist(),
         "tie_rate": fmean(
             line["frac_reward_zero_std" if entry.name == "trl" else "tie_rate"] for line in log
         ),
-        "peak_gb": round(int(peak) / 2**20, 2),
+        "peak_gb": round(peak / 2**30, 2),
     }
 
 # %% ../../nbs/report/peers.ipynb #fbde4324
