@@ -154,7 +154,7 @@ def noisy_runs() -> dict[str, tuple[Any, ...]]:
         f"{other_name(kind, share, way)}_seed{seed}": ("commongen", way, seed, kind, share)
         for kind, share in OTHER_NOISES
         for way, seeds in (both | planning | {"loss": 3}).items()
-        for seed in range(seeds)
+        for seed in range(seeds if share == SHARE else 1)
     }
 
 
