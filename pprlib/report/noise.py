@@ -71,16 +71,18 @@ class LowLossTrainer(MBRPGTrainer):
 def trainer_for(way: str, rows: list[Row], true: list[Row], gold: list[Row], folder: str, seed: int) -> Any:
     "The trainer of a way. `true` holds the rows that were not spoilt."
     given: dict[str, Any] = {"minutes": MINUTES, "seed": seed, "recipe": "anchored", "save_strategy": "no"}
-    kind: Any = MLETrainer if way in ("all", "true") else MBRPGTrainer
+    kind: Any = {"all": MLETrainer, "true": MLETrainer, "loss": LowLossTrainer}.get(way, MBRPGTrainer)
     if way == "loss":
-        kind = type("Told", (LowLossTrainer,), {"share": 1 - len(true) / len(rows)})
         given |= {"select": False, "lookahead": 8}
     elif kind is MBRPGTrainer:
         given |= {"selector_model": "distilbert/distilbert-base-uncased"}
         given |= PLANNING | {"credit": way} if way in ("pair", "batch") else {"credit": "gold"}
     args = kind.config_class(folder, disable_tqdm=True, **given)
     pairs = true if way in ("true", "true_gold") else rows
-    return kind("google-t5/t5-small", args, train_dataset=pairs, eval_dataset=gold)
+    trainer = kind("google-t5/t5-small", args, train_dataset=pairs, eval_dataset=gold)
+    if isinstance(trainer, LowLossTrainer):
+        trainer.share = 1 - len(true) / len(rows)
+    return trainer
 
 
 def pairs_of(splits: Any) -> tuple[list[Row], list[Row]]:
