@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..core.checks import notice
-from ..core.memory import keeping_memory
+from ..core.memory import GLIBC, Trimmer, keeping_memory
 from ..core.names import named
 from ..generation.adapters import save_merged
 from ..generation.batches import Batch
@@ -70,10 +70,14 @@ class PlanningTrainer(SettlingTrainer):
         return list(map(Plan, encoded, groups, as_one_batch(terms), (share for (share,) in shares)))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with keeping_memory(
-            self.args.device.type == "cpu" and self._generator.model.config.is_encoder_decoder
-        ):
+        if not (GLIBC and self.args.device.type == "cpu" and self._generator.model.config.is_encoder_decoder):
             return super().train(*args, **kwargs)
+        self.add_callback(Trimmer)
+        try:
+            with keeping_memory():
+                return super().train(*args, **kwargs)
+        finally:
+            self.remove_callback(Trimmer)
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         rows, name = train_dataset or self.train_dataset, self.args.length_column_name
