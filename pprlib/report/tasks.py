@@ -47,12 +47,12 @@ def corpus_scores(study: Study, name: str) -> str:
     return ", ".join(f"{title} {cell(values)}" for title, values in found.items() if values)
 
 # %% ../../nbs/report/task_tables.ipynb #6cbe669a
-def _row(study: Study, task: str, method: str) -> dict[str, Any]:
-    name = f"task_{task}_{method}"
+def _row(study: Study, group: str, method: str) -> dict[str, Any]:
+    name = f"{group}_{method}"
     return {
         "Corpus figure": corpus_scores(study, name),
         "Utility": study.values(name, "after", "utility"),
-        "PPR's lead in utility": paired_lead(study, f"task_{task}_ppr", name),
+        "PPR's lead in utility": paired_lead(study, f"{group}_ppr", name),
         "Loops, %": study.values(name, "after", "loop_rate"),
         "Length, % of source": study.values(name, "after", "length_ratio"),
         "Steps": ", ".join(str(record["steps"]) for record in study.seeds(name)),
@@ -60,22 +60,24 @@ def _row(study: Study, task: str, method: str) -> dict[str, Any]:
     }
 
 
+def _one_budget(page: Page, group: str) -> None:
+    if records := page.study.seeds(f"{group}_ppr"):
+        first = records[0]
+        page.add(
+            f"The utility is `{first['settings']['utility']}`. {first['settings']['minutes']:g} minutes "
+            f"on {machine(first)}, and {first['data']['test']['rows']:,} test rows."
+        )
+    methods = [method for method in ("mle", "brio", "ppr") if f"{group}_{method}" in page.study.runs]
+    page.add(table("Method", {method.upper(): _row(page.study, group, method) for method in methods}))
+
+
 def four_tasks(page: Page) -> None:
-    "A table for each task."
+    "A table for each task, and another where it has longer runs."
     for task, title in TITLES.items():
         page.add(f"### {title}")
-        if records := page.study.seeds(f"task_{task}_ppr"):
-            first = records[0]
-            page.add(
-                f"The utility is `{first['settings']['utility']}`. {first['settings']['minutes']:g} minutes "
-                f"on {machine(first)}, and {first['data']['test']['rows']:,} test rows."
-            )
-        page.add(
-            table(
-                "Method",
-                {method.upper(): _row(page.study, task, method) for method in ("mle", "brio", "ppr")},
-            )
-        )
+        for group in (f"task_{task}", f"long_{task}"):
+            if f"{group}_ppr" in page.study.runs:
+                _one_budget(page, group)
 
 
 def simplified(study: Study) -> str:
