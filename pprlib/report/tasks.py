@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .page import Page, cell, machine, table
+from .ppr import methods_of
 from .study import TO_SIMPLIFY, Study
 from ..runs.comparing import paired_interval
 
@@ -47,8 +48,7 @@ def corpus_scores(study: Study, name: str) -> str:
     return ", ".join(f"{title} {cell(values)}" for title, values in found.items() if values)
 
 # %% ../../nbs/report/task_tables.ipynb #6cbe669a
-def _row(study: Study, group: str, method: str) -> dict[str, Any]:
-    name = f"{group}_{method}"
+def _row(study: Study, group: str, name: str) -> dict[str, Any]:
     return {
         "Corpus figure": corpus_scores(study, name),
         "Utility": study.values(name, "after", "utility"),
@@ -67,8 +67,8 @@ def _one_budget(page: Page, group: str) -> None:
             f"The utility is `{first['settings']['utility']}`. {first['settings']['minutes']:g} minutes "
             f"on {machine(first)}, and {first['data']['test']['rows']:,} test rows."
         )
-    methods = [method for method in ("mle", "brio", "ppr") if f"{group}_{method}" in page.study.runs]
-    page.add(table("Method", {method.upper(): _row(page.study, group, method) for method in methods}))
+    labels = methods_of(page.study, group)
+    page.add(table("Method", {label: _row(page.study, group, name) for name, label in labels.items()}))
 
 
 def four_tasks(page: Page) -> None:
