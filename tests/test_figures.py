@@ -156,6 +156,18 @@ def test_a_tasks_lead_pairs_the_rows_and_needs_equal_time(tmp_path):
         tasks.paired_lead(study, "a", "longer")
 
 
+def test_a_tasks_lead_over_seeds_needs_several_on_both_sides(tmp_path):
+    means = {"t_ppr": 0.5, "t_ppr_seed1": 0.56, "t_mle": 0.4, "t_mle_seed1": 0.48}
+    runs = {name: {"seed": int("seed" in name)} for name in means}
+    more = {name: {"after": {"utility": mean}} for name, mean in means.items()}
+    study = made_up(tmp_path, runs, dict.fromkeys(runs, (0, 0)), **more)
+    (said,) = tasks.over_seeds(study, "t")
+    assert "Over 2 seeds" in said and "+9.0 ± 10.0" in said  # standard errors of 3 and 4
+
+    del runs["t_mle_seed1"]
+    assert tasks.over_seeds(Study(runs, "cpu", tmp_path), "t") == []
+
+
 def test_each_noise_has_its_own_row_and_shares_the_true_pairs_of_its_rate(tmp_path):
     scores = {"gold": [0.12, 0.14], "loss": [0.01, 0.03], "true": [0.15]}
     runs = {asked: name for name, asked in noisy_runs().items()}
