@@ -44,7 +44,8 @@ def paired_lead(study: Study, ours: str, theirs: str) -> str:
 
 def over_seeds(study: Study, group: str) -> list[str]:
     "A sentence on PPR's lead over fine-tuning, if both have several seeds."
-    found = lead(*(study.values(f"{group}_{method}", "after", "utility") for method in ("ppr", "mle")))
+    ours, theirs = (study.values(f"{group}_{method}", "after", "utility") for method in ("ppr", "mle"))
+    found = lead(ours, theirs)
     said = f"The intervals leave out the luck of the seed. Over {found.seeds} seeds, PPR's lead over MLE is"
     return [f"{said} {found}, where ± is twice the standard error."] if found.seeds > 1 else []
 
