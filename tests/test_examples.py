@@ -1,5 +1,7 @@
 import pytest
+from rapidfuzz import fuzz, process, utils
 
+from pprlib.data.drills import with_drills
 from pprlib.data.examples import to_dataset, with_held_out
 from pprlib.data.sample import sample_examples
 
@@ -15,6 +17,18 @@ def test_held_out_sources_are_not_trained_on():
 
 
 def test_no_sentence_of_the_sample_stands_twice():
-    rows = [row for part in sample_examples().values() for row in part]
+    data = sample_examples()
+    rows = [*with_drills(data["train"]), *data["validation"], *data["test"]]
     texts = [text for row in rows for text in (row["source"], *row["references"])]
-    assert len(texts) == len(set(texts)) == 2 * len(rows) >= 800
+    assert len(texts) == len(set(texts)) == 2 * len(rows) >= 2000
+
+
+def test_no_drill_is_close_to_a_held_out_sentence():
+    data = sample_examples()
+    drills = with_drills(data["train"]).to_list()[len(data["train"]) :]
+    taught, held = (
+        [text for row in rows for text in (row["source"], *row["references"])]
+        for rows in (drills, [*data["validation"], *data["test"]])
+    )
+    alike = process.cdist(taught, held, scorer=fuzz.token_sort_ratio, processor=utils.default_process)
+    assert alike.max() < 75

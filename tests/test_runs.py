@@ -195,6 +195,14 @@ def test_the_paper_preset_is_appendix_a(asked, expected, tmp_path):
     assert {name: getattr(config, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    "own", [{"model": "gpt2"}, {"utility": "chrf"}, {"minutes": 2}, {"dataset": "asset"}, {"preset": "cpu"}]
+)
+def test_only_the_first_run_has_a_warm_up_of_its_own(own):
+    first, other = resolve({}), resolve(own)
+    assert first.mle_warmup_steps > 0.5 and other.mle_warmup_steps is None
+
+
 def test_papermill_from_another_folder_with_relative_paths(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def short(sources, candidates):\n    return [-len(c) for c in candidates]\n"

@@ -23,6 +23,7 @@ from ..core.checks import notice
 from ..core.processes import on_main
 from ..data.benchmarks import BENCHMARKS, load_benchmark
 from ..data.constraints import MAX_TOKENS, suits, with_constraints
+from ..data.drills import with_drills
 from ..data.examples import Rows, renamed, to_dataset, with_held_out
 from ..data.reading import read_examples
 from ..data.sample import sample_examples
@@ -88,11 +89,13 @@ def _read(settings: Settings) -> DatasetDict:
     return find_data(settings.dataset, **{name: getattr(settings, name) for name in names})
 
 
-def splits_for(settings: Settings, training: bool = True) -> dict[str, Any]:
+def splits_for(settings: Settings, training: bool = True, drills: bool = False) -> dict[str, Any]:
     "The three splits of a run. Without `training`, only `test`, which may be all of a single table."
     found = _read(settings)
     if not training:
         return {"test": found["test"] if "test" in found else list(found.values())[-1]}
+    if drills:
+        found["train"] = with_drills(found["train"])
     if settings.gold is not None and "train" in found:
         gold = _gold(settings)
         held = {key_of(row["source"]) for split in gold.values() for row in split}

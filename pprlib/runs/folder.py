@@ -111,14 +111,14 @@ def claim_folder(
 def begun_with(
     output_dir: str | None, name: str, settings: Mapping[str, Any], asked: Sequence[str]
 ) -> dict[str, Any]:
-    "The settings that the presets filled in for this command's stopped run, or nothing if there is none."
+    "The identity of this command's stopped run, with every setting, or nothing if there is none."
     for folder in _unfinished(_stem(name)) if output_dir is None else [Path(output_dir).expanduser()]:
         if (folder / _MARK).is_file() and not _is_empty(folder):
             mark = read_record(folder / _MARK)
             stored = {key: mark["run"].get(key, UNSAID[key]) for key in settings}
             chosen = settings.keys() & {*asked, *mark["asked"]}
             if all(stored[key] == settings[key] for key in chosen):
-                return {key: value for key, value in stored.items() if value != settings[key]}
+                return mark["run"] | stored
     return {}
 
 # %% ../../nbs/library/runs/folder.ipynb #79084b98

@@ -88,6 +88,7 @@ def _papers_on_a_cpu(asked: Any) -> dict[str, Any]:
     }
 
 # %% ../../nbs/library/runs/presets.ipynb #7951dd2a
+_FIRST_RUN = {"max_steps": 230, "mle_warmup_steps": 0.7}
 _OWN_UTILITY = {"asset": "sari", "jfleg": "gleu", "commongen": "bleu+coverage"}
 
 
@@ -97,6 +98,10 @@ def preset_for(asked: Any) -> dict[str, Any]:
     values, bart = dict(PRESETS[asked.preset]), "bart" in (asked.model or "").lower()
     if asked.preset != "paper" and (asked.recipe == "paper" or (asked.weak and asked.credit != "gold")):
         values |= _papers_on_a_cpu(asked)
+    untouched = all(getattr(asked, name) is None for name in ("model", "utility", *BUDGETS))
+    first = (asked.preset, asked.dataset) == ("quick", "sample") and untouched
+    if first and asked.recipe != "paper" and asked.method in ("ppr", "mle", "brio", "mrt"):
+        values |= _FIRST_RUN
     if asked.dataset in _OWN_UTILITY:
         values["utility"] = _OWN_UTILITY[asked.dataset]
     if asked.weak:

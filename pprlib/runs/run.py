@@ -157,12 +157,12 @@ class Run(Materials):
         with self.stage("prepare"):
             self._asked = getattr(settings, "asked", NAMES)
             self._title = f"{settings.label}-{shareable(settings.dataset)}"
-            if training:
-                stopped = partial(
-                    begun_with, settings.output_dir, self._title, recorded(settings), self._asked
-                )
-                settings = replace(settings, **on_main(stopped))
-            splits = splits_for(settings, training)
+            now = recorded(settings)
+            stopped = partial(begun_with, settings.output_dir, self._title, now, self._asked)
+            then = on_main(stopped) if training else {}
+            settings = replace(settings, **{key: then[key] for key in now if then and then[key] != now[key]})
+            self._drills = settings.dataset == "sample" and (not then or "drills" in then)
+            splits = splits_for(settings, training, self._drills)
             task = settings.label.upper() if training else "Evaluating"
             say(f"{task} on {shareable(settings.dataset)}. Loading the models.")
             self._load(settings, splits)
@@ -176,7 +176,7 @@ class Run(Materials):
     def _claim(self) -> Path:
         settings = self.results["settings"]
         identity = settings | {"data": self.results["data"], "number of processes": self.results["processes"]}
-        identity |= contents_of(self.settings)
+        identity |= contents_of(self.settings) | ({"drills": True} if self._drills else {})
         self.claim = claim_folder(self.settings.output_dir, self._title, identity, self._asked)
         return self.claim.path
 
