@@ -6,15 +6,12 @@
 __all__ = ['with_drills']
 
 # %% ../../nbs/library/data/drills.ipynb #3a48df66
-from importlib.resources import files
-
 from datasets import Dataset
 
 from .examples import to_dataset
+from .sample import _pairs_in
 
 # %% ../../nbs/library/data/drills.ipynb #a0ae61c8
 def with_drills(train: Dataset) -> Dataset:
     "The rows of `train`, and then the pairs in `pprlib/data/drills.tsv`."
-    lines = (files("pprlib.data") / "drills.tsv").read_text("utf-8").splitlines()
-    pairs = (line.split("\t") for line in lines)
-    return to_dataset(train.to_list() + [{"source": one, "references": [other]} for one, other in pairs])
+    return to_dataset(train.to_list() + _pairs_in("drills.tsv"))

@@ -8,18 +8,21 @@ __all__ = ['sample_examples']
 # %% ../../nbs/library/data/sample.ipynb #8a82a88e
 import random
 from importlib.resources import files
+from typing import Any
 
 from datasets import DatasetDict
 
 from .examples import to_dataset
 
 # %% ../../nbs/library/data/sample.ipynb #02f3d3fe
+def _pairs_in(name: str) -> list[dict[str, Any]]:
+    pairs = (line.split("\t") for line in (files("pprlib.data") / name).read_text("utf-8").splitlines())
+    return [{"source": source, "references": [reference]} for source, reference in pairs]
+
+
 def sample_examples() -> DatasetDict:
     "Some 400 model-written paraphrase pairs, in three splits."
-    pairs = (
-        line.split("\t") for line in (files("pprlib.data") / "sample.tsv").read_text("utf-8").splitlines()
-    )
-    rows = [{"source": source, "references": [reference]} for source, reference in pairs]
+    rows = _pairs_in("sample.tsv")
     random.Random(0).shuffle(rows)
     parts = {"train": rows[80:], "validation": rows[:32], "test": rows[32:80]}
     return DatasetDict({name: to_dataset(part) for name, part in parts.items()})
