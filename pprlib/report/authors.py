@@ -11,10 +11,10 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from .page import Page, method_line, table
+from .page import Page, method_line
 from .ppr import METHODS, by_decoding, line_style, methods_of
 from .study import Study
-from .tasks import paired_lead
+from .tasks import one_seed_leads
 
 LONG = {"learning_rate": 3e-4, "max_steps": 400, "validation_size": 128, "test_size": 500}
 AS_THE_AUTHORS = {"max_new_tokens": 19, "mle_warmup_steps": 0, "num_beams": 16}
@@ -47,17 +47,12 @@ def curves(study: Study) -> Any:
 def as_the_authors(page: Page) -> None:
     "The table, PPR's leads and the curves."
     study, labels = page.study, methods_of(page.study, "authors")
-    leads = {
-        label: {"PPR's lead, greedy": paired_lead(study, "authors_ppr", name)}
-        for name, label in labels.items()
-        if label != "PPR"
-    }
+    pairs = {label: ("authors_ppr", name) for name, label in labels.items() if label != "PPR"}
     page.add(
         "### With the authors' settings",
         "T5 on QQP again, for longer, with [the settings of the authors' code](../nbs/report/authors.ipynb) "
         f"that ours can take. {method_line(study, list(labels))}",
         by_decoding(page, labels, audit=True),
-        "Each has one seed, so the 95% intervals cover the choice of test rows alone, and decide no claim.",
-        table("Over", leads),
+        *one_seed_leads(study, "PPR's lead over it, greedy", pairs),
     )
     page.picture(curves(study), "authors", "Validation score and repeated words by step, for each method")

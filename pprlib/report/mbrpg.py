@@ -15,7 +15,7 @@ import matplotlib.pyplot as plt
 from ..mbrpg.pictures import branch_plot, reward_plot, selector_plot
 from .page import Lead, Page, cell, lead, method_line, quoted, table
 from .study import Study
-from .tasks import paired_lead
+from .tasks import one_seed_leads
 
 OVERLAP = {
     "bleu_2": "BLEU-2",
@@ -106,18 +106,13 @@ def on_qqp(page: Page) -> None:
 def for_longer(page: Page) -> None:
     "The main rows of Table 1 for Quora again, from longer runs."
     study, labels = page.study, variants_of(page.study, "long")
-    leads = {
-        label: {"Lead over every pair, in greedy sentence BLEU": paired_lead(study, name, "weak_long_ws")}
-        for name, label in labels.items()
-        if name != "weak_long_ws"
-    }
+    pairs = {label: (name, "weak_long_ws") for name, label in labels.items() if name != "weak_long_ws"}
     page.add(
         "### Quora, six times as long",
         method_line(study, list(labels)),
         overlap_table(page, "long", []),
         learning_table(study, "long"),
-        "Each has one seed, so the 95% intervals cover the choice of test rows alone, and decide no claim.",
-        table("Run", leads),
+        *one_seed_leads(study, "Lead over every pair, in greedy sentence BLEU", pairs),
     )
 
 
