@@ -1142,7 +1142,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'pprlib.report.ppr.methods_of': ('report/ppr_tables.html#methods_of', 'pprlib/report/ppr.py'),
                                    'pprlib.report.ppr.mrr_figure': ('report/ppr_tables.html#mrr_figure', 'pprlib/report/ppr.py'),
                                    'pprlib.report.ppr.scores': ('report/ppr_tables.html#scores', 'pprlib/report/ppr.py'),
-                                   'pprlib.report.ppr.seed_spread': ('report/ppr_tables.html#seed_spread', 'pprlib/report/ppr.py'),
                                    'pprlib.report.ppr.translation': ('report/ppr_tables.html#translation', 'pprlib/report/ppr.py')},
             'pprlib.report.speed': { 'pprlib.report.speed.by_case': ('report/speed_tables.html#by_case', 'pprlib/report/speed.py'),
                                      'pprlib.report.speed.limit': ('report/speed_tables.html#limit', 'pprlib/report/speed.py'),

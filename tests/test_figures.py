@@ -32,7 +32,7 @@ def test_a_lead_is_judged_by_welchs_statistic():
     ours, theirs = [88.0, 89.5, 87.1], [85.2, 86.9, 83.0, 86.0]
     found = lead(ours, theirs)
     assert 2 * found.size / found.noise == pytest.approx(ttest_ind(ours, theirs, equal_var=False).statistic)
-    assert lead([3], [1], spread=0.5).noise == pytest.approx(2 * math.sqrt(0.5))
+    assert lead([3], [1, 2]).noise == math.inf
 
 
 def test_verdicts():

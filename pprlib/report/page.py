@@ -68,12 +68,12 @@ class Lead:
         )
 
 
-def lead(ours: Sequence[float], theirs: Sequence[float] | float, spread: float = math.inf) -> Lead:
-    "Over other seeds, or over an exact number. `spread` stands in for the deviation of a single seed."
+def lead(ours: Sequence[float], theirs: Sequence[float] | float) -> Lead:
+    "Over other seeds, or over an exact number."
     sides = [ours, theirs] if isinstance(theirs, Sequence) else [ours]
     if not all(sides):
         return Lead(math.nan, math.inf)
-    variance = sum((stdev(side) if len(side) > 1 else spread) ** 2 / len(side) for side in sides)
+    variance = sum((stdev(side) if len(side) > 1 else math.inf) ** 2 / len(side) for side in sides)
     size = fmean(ours) - (fmean(theirs) if isinstance(theirs, Sequence) else theirs)
     return Lead(size, 2 * variance**0.5, min(map(len, sides)))
 
