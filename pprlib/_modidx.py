@@ -1141,6 +1141,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'pprlib.report.ppr.main_tables': ('report/ppr_tables.html#main_tables', 'pprlib/report/ppr.py'),
                                    'pprlib.report.ppr.methods_of': ('report/ppr_tables.html#methods_of', 'pprlib/report/ppr.py'),
                                    'pprlib.report.ppr.mrr_figure': ('report/ppr_tables.html#mrr_figure', 'pprlib/report/ppr.py'),
+                                   'pprlib.report.ppr.over_rivals': ('report/ppr_tables.html#over_rivals', 'pprlib/report/ppr.py'),
                                    'pprlib.report.ppr.scores': ('report/ppr_tables.html#scores', 'pprlib/report/ppr.py'),
                                    'pprlib.report.ppr.translation': ('report/ppr_tables.html#translation', 'pprlib/report/ppr.py')},
             'pprlib.report.speed': { 'pprlib.report.speed.by_case': ('report/speed_tables.html#by_case', 'pprlib/report/speed.py'),

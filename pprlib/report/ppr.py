@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['WIDTHS', 'DECODINGS', 'METHODS', 'CELLS', 'MIXES', 'SHOWN', 'scores', 'methods_of', 'by_decoding', 'ahead',
-           'main_tables', 'line_style', 'beam_figure', 'mrr_figure', 'beam_figures', 'ablation', 'bip', 'translation',
-           'examples']
+           'over_rivals', 'main_tables', 'line_style', 'beam_figure', 'mrr_figure', 'beam_figures', 'ablation', 'bip',
+           'translation', 'examples']
 
 # %% ../../nbs/report/ppr_tables.ipynb #11b94630
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -62,13 +62,16 @@ def ahead(study: Study, ours: str, theirs: str, decoding: str = "beam_1", metric
     "The lead of one run over another."
     return lead(scores(study, ours, decoding, metric), scores(study, theirs, decoding, metric))
 
+
+def over_rivals(study: Study, name: str, rivals: Sequence[str], **scoring: str) -> dict[str, Lead]:
+    "PPR's lead over each rival method. `name` is a run's, with `{}` for the method."
+    return {f"over {m.upper()}": ahead(study, name.format("ppr"), name.format(m), **scoring) for m in rivals}
+
 # %% ../../nbs/report/ppr_tables.ipynb #78e76dc9
 def _claims(page: Page, end: str, ppr: str) -> None:
     study, ours = page.study, f"qqp_t5_ppr{end}"
     for decoding, how in {"beam_1": "decoded greedily", "sampling": "when sampling"}.items():
-        leads = {
-            f"over {m.upper()}": ahead(study, ours, f"qqp_t5_{m}{end}", decoding) for m in ("mrt", "brio")
-        }
+        leads = over_rivals(study, "qqp_t5_{}" + end, ("mrt", "brio"), decoding=decoding)
         page.claim(f"{ppr} beats MRT and BRIO {how}", leads)
     for gap, what in {"monotonicity_gap": "wider", "resilience_gap": "narrower"}.items():
         room = lead([0.5 - lost for lost in study.values(ours, "beam_gaps", gap)], 0)
@@ -96,7 +99,7 @@ def main_tables(page: Page) -> None:
             if "qqp_t5_ppr_tuned" in study.runs:
                 _claims(page, "_tuned", "After equal tuning, PPR")
         else:
-            leads = {f"over {m.upper()}": ahead(study, f"{cell}_ppr", f"{cell}_{m}") for m in METHODS[:3]}
+            leads = over_rivals(study, cell + "_{}", METHODS[:3])
             page.claim(f"PPR leads with {title} too", leads)
 
 # %% ../../nbs/report/ppr_tables.ipynb #3dfda792
@@ -199,7 +202,7 @@ def bip(page: Page) -> None:
         "parascore": "And by ParaScore. A copy scores 95 on it, so the paper's MLE row is on another scale:",
     }.items():
         page.add(text, by_decoding(page, labels, metric))
-    leads = {f"over {m.upper()}": ahead(study, "bip_ppr", f"bip_{m}", metric="bip") for m in ("mle", "brio")}
+    leads = over_rivals(study, "bip_{}", ("mle", "brio"), metric="bip")
     page.claim("PPR leads on BiP too", leads)
 
 
@@ -213,9 +216,7 @@ def translation(page: Page) -> None:
     )
     for metric, title in {"bleu_csr": "BLEU·CSR, the utility", "bleu": "BLEU", "csr": "CSR"}.items():
         page.add(f"{title}:", by_decoding(page, labels, metric))
-    leads = {
-        f"over {m.upper()}": ahead(study, "wmt_ppr", f"wmt_{m}", metric="bleu_csr") for m in ("mle", "brio")
-    }
+    leads = over_rivals(study, "wmt_{}", ("mle", "brio"), metric="bleu_csr")
     page.claim("PPR leads in constrained translation", leads)
 
 # %% ../../nbs/report/ppr_tables.ipynb #97254ba5
