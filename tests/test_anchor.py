@@ -1,8 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from tiny import tiny_model, tiny_tokenizer, weights
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from pprlib import BRIOTrainer, MRTTrainer, PPRTrainer
 from pprlib.generation.loading import load_generator
@@ -81,3 +83,30 @@ def test_the_default_recipe_explores_from_the_mean_of_its_warm_up(make, recipe):
     expected = (start + 9 * first + 45 * second) / 55 if recipe == "anchored" else second
     torch.testing.assert_close(exploring, expected, atol=1e-6, rtol=1e-6)
     assert (first - second).abs().max() > 1e-3
+
+
+def test_the_warm_up_competes_for_best_with_its_mean(make, rows, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": None}
+    trainer = make(recipe="anchored", max_steps=3, mle_warmup_steps=2, eval_dataset=rows, **saving)
+    trainer.add_callback(watch := Weights())
+    trainer.train()
+    saved = make(load_generator(tmp_path / "checkpoint-2").model, recipe="anchored")
+    start, _, first, _, second, *_ = watch.seen
+    found = torch.cat([weight.detach().flatten() for weight in saved.model.parameters()])
+    torch.testing.assert_close(found, (start + 9 * first + 45 * second) / 55, atol=1e-6, rtol=1e-6)
+    logged = next(line for line in trainer.state.log_history if line["step"] == 2 and "eval_loss" in line)
+    assert logged["eval_loss"] == pytest.approx(saved.evaluate(rows)["eval_loss"])
+
+
+def test_a_checkpoint_with_the_warm_ups_last_weights_goes_on_from_their_mean(make, tmp_path, monkeypatch):
+    settings = {"recipe": "anchored", "mle_warmup_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    earlier, resumed = make(**settings), make(**settings)
+    monkeypatch.setattr(
+        earlier, "_maybe_log_save_evaluate", partial(Trainer._maybe_log_save_evaluate, earlier)
+    )
+    earlier.train()
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+    unbroken = make(**settings)
+    unbroken.train()
+    for other in (earlier, resumed):
+        torch.testing.assert_close(weights(other), weights(unbroken), atol=0, rtol=0)

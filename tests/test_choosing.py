@@ -32,6 +32,13 @@ def test_the_start_is_kept_when_nothing_beats_it(make, rows, writes, caplog, lim
     assert torch.equal(weights(trainer), start) and "gained nothing" in caplog.text and "Try" in caplog.text
 
 
+@pytest.mark.parametrize("warmup, last, said", [(2, "b c d", True), (2, "a a b", False), (1, "b c d", False)])
+def test_a_run_says_when_its_warm_up_was_the_best(make, rows, writes, caplog, warmup, last, said):
+    writes("b c d", "a b c", last)
+    make(eval_dataset=rows, mle_warmup_steps=warmup, **SAVING).train()
+    assert ("Exploring gained nothing. The best checkpoint is step 2" in caplog.text) == said
+
+
 def test_the_start_still_competes_after_resuming(make, rows, writes):
     writes("a a b", "a b c", "b c d", "a a b", "b c d")  # resuming scores the start again
     make(eval_dataset=rows, save_total_limit=None, **SAVING).train()

@@ -88,6 +88,15 @@ class WarmingTrainer(MLETrainer):
     def _since_last_validation(self) -> dict[str, float]:
         return mean_figures(self._recent)
 
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        best, warmup = self.state.best_global_step, self.args.warmup_of(self.state.max_steps)
+        if best and best <= warmup < self.state.global_step:
+            notice(
+                f"Exploring gained nothing. The best checkpoint is step {best}, from the warm-up, which is "
+                "plain fine-tuning. Try mle, which spends the whole run on that, or more steps or minutes."
+            )
+
 # %% ../../nbs/library/training/exploring.ipynb #5643d58b
 def _checked_loss(place: int, loss: Callable[[Tensor], Tensor], log_probs: Tensor) -> Tensor:
     value = loss(log_probs)
@@ -128,11 +137,22 @@ class AnchoredTrainer(WarmingTrainer):
         if self._anchor is None:
             if args.kl_weight and (step >= warmup or (step == 0 and args.recipe != "paper")):
                 self._anchor = Anchor(self._generator.model)
-        elif step <= warmup:
+        elif step < warmup:
             self._anchor.follow(step)
-            if step == warmup:
-                self._anchor.restore()
+        else:
+            self._end_warmup()  # for a checkpoint that holds the warm-up's last weights
         return super()._plans(parts)
+
+    def _end_warmup(self) -> None:
+        "If the warm-up has just ended, give the model its mean. A second call changes nothing."
+        step = self.state.global_step
+        if self._anchor is not None and step == self.args.warmup_of(self.state.max_steps):
+            self._anchor.follow(step)
+            self._anchor.restore()
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._end_warmup()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _loss(self, plan: Plan) -> Tensor:
         args, explores = self.args, bool(plan.groups[0].candidates)
