@@ -108,7 +108,7 @@ def machine(record: Record) -> str:
 
 
 def method_line(study: Study, names: Sequence[str]) -> str:
-    "The model, scorer, budget, test size and command of these runs, of which the first is typical."
+    "The model, scorer, budget, test size, seeds and command of these runs, of which the first is typical."
     first, *others = (study.parameters(name) for name in names if name in study.runs)
     common = {key: value for key, value in first.items() if all(own.get(key) == value for own in others)}
     command = (
@@ -121,10 +121,11 @@ def method_line(study: Study, names: Sequence[str]) -> str:
     record, settings = records[0], records[0]["settings"]
     scorer = "" if settings["utility"].startswith("bleu") else f", scored with `{settings['scorer']}`"
     unit = "rounds" if settings.get("neighbours") else "steps"
+    seeds = " or ".join(map(str, sorted({len(study.seeds(name)) for name in names} - {0})))
     return (
         f"`{settings['model']}`{scorer}. {record['steps']} {unit} at batch size {settings['batch_size']}, "
-        f"and {record['data']['test']['rows']:,} "
-        f"{settings.get('evaluate_on', 'test')} rows. {command}"
+        f"{record['data']['test']['rows']:,} {settings.get('evaluate_on', 'test')} rows, "
+        f"and {seeds} seed{'s' * (seeds != '1')}. {command}"
     )
 
 # %% ../../nbs/report/page.ipynb #3db2b49b
