@@ -93,8 +93,8 @@ class WarmingTrainer(MLETrainer):
         best, warmup = self.state.best_global_step, self.args.warmup_of(self.state.max_steps)
         if best and best <= warmup < self.state.global_step:
             notice(
-                f"Exploring gained nothing. The best checkpoint is step {best}, from the warm-up, which is "
-                "plain fine-tuning. Try mle, which spends the whole run on that, or more steps or minutes."
+                f"Exploring gained nothing. The best checkpoint is step {best}, from the warm-up. Try more "
+                "steps or minutes. If you have references, plain fine-tuning (mle) may do as well."
             )
 
 # %% ../../nbs/library/training/exploring.ipynb #5643d58b
