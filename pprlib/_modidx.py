@@ -1190,6 +1190,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'pprlib.runs.data': { 'pprlib.runs.data.PseudoPairs': ('library/runs/data.html#pseudopairs', 'pprlib/runs/data.py'),
                                   'pprlib.runs.data._gold': ('library/runs/data.html#_gold', 'pprlib/runs/data.py'),
                                   'pprlib.runs.data._read': ('library/runs/data.html#_read', 'pprlib/runs/data.py'),
+                                  'pprlib.runs.data.drills_for': ('library/runs/data.html#drills_for', 'pprlib/runs/data.py'),
                                   'pprlib.runs.data.find_data': ('library/runs/data.html#find_data', 'pprlib/runs/data.py'),
                                   'pprlib.runs.data.fingerprint': ('library/runs/data.html#fingerprint', 'pprlib/runs/data.py'),
                                   'pprlib.runs.data.notice_seen': ('library/runs/data.html#notice_seen', 'pprlib/runs/data.py'),

@@ -1,3 +1,5 @@
+from hashlib import sha256
+
 import pytest
 from rapidfuzz import fuzz, process, utils
 
@@ -32,3 +34,11 @@ def test_no_drill_is_close_to_a_held_out_sentence():
     )
     alike = process.cdist(taught, held, scorer=fuzz.token_sort_ratio, processor=utils.default_process)
     assert alike.max() < 75
+
+
+@pytest.mark.parametrize(("edition", "digest"), [(1, "5370f320ae7f"), (2, "270241f3e1d7")])
+def test_a_released_edition_of_the_drills_never_changes(edition, digest):
+    train = sample_examples()["train"]
+    drills = with_drills(train, edition).to_list()[len(train) :]
+    texts = [row["source"] + row["references"][0] for row in drills]
+    assert sha256(repr(texts).encode()).hexdigest()[:12] == digest

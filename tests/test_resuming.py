@@ -96,23 +96,19 @@ def test_a_run_keeps_its_defaults_when_they_change(command, tmp_path, monkeypatc
     assert_same_results(tmp_path)
 
 
-@pytest.mark.parametrize("drills", [True, False])
-def test_a_run_on_the_sample_keeps_the_rows_that_it_began_with(command, tmp_path, monkeypatch, drills):
+@pytest.mark.parametrize(("edition", "drills"), [(0, 0), (True, 786), (2, 1685)])  # as each was stored
+def test_a_run_on_the_sample_keeps_the_rows_that_it_began_with(
+    command, tmp_path, monkeypatch, edition, drills
+):
     own = {"dataset": "sample", "method": "mle", "validation_size": 2, "test_size": 2}
     with monkeypatch.context() as patch:
-        if not drills:
-            patch.setattr(data, "with_drills", lambda train: train)
+        patch.setattr(data, "LATEST", edition)
         assert main(command("unbroken", **own)) == 0
         stop_after(patch, 4)
         assert main(command("run", **own)) == 130
-    if not drills:  # as a release without them marked its folders
-        mark = json.loads((tmp_path / "run/unfinished.json").read_text())
-        del mark["run"]["drills"]
-        (tmp_path / "run/unfinished.json").write_text(json.dumps(mark))
     assert main(command("run", **own)) == 0
     assert_same_results(tmp_path)
-    rows = json.loads((tmp_path / "run/results.json").read_text())["data"]["train"]["rows"]
-    assert rows > 1000 if drills else rows == 329
+    assert json.loads((tmp_path / "run/results.json").read_text())["data"]["train"]["rows"] == 329 + drills
 
 
 @pytest.mark.parametrize("method", ["ppr", "mle"])

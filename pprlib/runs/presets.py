@@ -88,7 +88,7 @@ def _papers_on_a_cpu(asked: Any) -> dict[str, Any]:
     }
 
 # %% ../../nbs/library/runs/presets.ipynb #7951dd2a
-_FIRST_RUN = {"max_steps": 230, "mle_warmup_steps": 0.7}
+_FIRST_RUN = {"max_steps": 200, "mle_warmup_steps": 0.8, "batch_size": 16, "num_beams": 4}
 _OWN_UTILITY = {"asset": "sari", "jfleg": "gleu", "commongen": "bleu+coverage"}
 
 

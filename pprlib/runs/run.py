@@ -30,7 +30,7 @@ from ..metrics.judge import Judge
 from ..metrics.trl import scoring
 from ..metrics.utility import Utility, check_needs, score
 from ..metrics.weighted import Weighted, corpus_figure
-from .data import fingerprint, prefix_for, pseudo_pairs, rows_for, splits_for
+from .data import drills_for, fingerprint, prefix_for, pseudo_pairs, rows_for, splits_for
 from .folder import RunFolder, begun_with, claim_folder
 from .inputs import Utilities, config_for, phases_of, trainer_class
 from .settings import NAMES, Settings, reward_model_of, terms_of
@@ -161,7 +161,7 @@ class Run(Materials):
             stopped = partial(begun_with, settings.output_dir, self._title, now, self._asked)
             then = on_main(stopped) if training else {}
             settings = replace(settings, **{key: then[key] for key in now if then and then[key] != now[key]})
-            self._drills = settings.dataset == "sample" and (not then or "drills" in then)
+            self._drills = drills_for(settings, then)
             splits = splits_for(settings, training, self._drills)
             task = settings.label.upper() if training else "Evaluating"
             say(f"{task} on {shareable(settings.dataset)}. Loading the models.")
@@ -176,7 +176,7 @@ class Run(Materials):
     def _claim(self) -> Path:
         settings = self.results["settings"]
         identity = settings | {"data": self.results["data"], "number of processes": self.results["processes"]}
-        identity |= contents_of(self.settings) | ({"drills": True} if self._drills else {})
+        identity |= contents_of(self.settings) | ({"drills": self._drills} if self._drills else {})
         self.claim = claim_folder(self.settings.output_dir, self._title, identity, self._asked)
         return self.claim.path
 
