@@ -5,10 +5,10 @@ from pprlib.core import kernels
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("bias", [True, False])
-def test_onednn_gives_the_default_values_and_gradients(bias):
+@pytest.mark.parametrize("bias, width", [(True, 300), (False, 300), (False, 2 * kernels.SLAB + 5)])
+def test_onednn_gives_the_default_values_and_gradients(bias, width):
     torch.manual_seed(0)
-    layer, x = torch.nn.Linear(256, 300, bias=bias), torch.randn(5, 3, 256, requires_grad=True)
+    layer, x = torch.nn.Linear(256, width, bias=bias), torch.randn(5, 3, 256, requires_grad=True)
     expected = layer(x.transpose(0, 1))
     with kernels.OneDnn():
         found = layer(x.transpose(0, 1))

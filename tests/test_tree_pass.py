@@ -66,6 +66,17 @@ def test_only_the_needed_nodes_and_heads_are_computed():
     assert not model.shared.sparse
 
 
+def test_the_gradient_of_the_embedding_table_is_never_copied(family):
+    model = tiny_model(family)
+    table = model.get_output_embeddings().weight
+    loss = tree_pass.edge_log_probs(model, *uneven_batch(), path(0, (5, 6, 1))).sum()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss.backward()
+    calls = [event.name for event in profile.events() if event.input_shapes[:1] == [list(table.shape)]]
+    assert "aten::add_" in calls and "aten::copy_" not in calls
+    assert model.get_input_embeddings().weight is model.get_output_embeddings().weight is table
+
+
 def test_dropout_acts_in_the_decoder(family):
     model, batch = tiny_model(family, dropout=0.3), uneven_batch()
     model.get_decoder().train()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Embedding, Linear
 
 from ..core.kernels import fastest_kernel
 from .conventions import conventions
@@ -110,19 +111,37 @@ def node_states(decoder: Decoder, memory: Memory, forest: Forest) -> Tensor:
     return decoder.states(forest.tokens[None], forest.depths[None], attend_self, attend_source)[0]
 
 # %% ../../nbs/fast/04_tree_pass.ipynb #5ec49818
+class _TwoUses(torch.autograd.Function):
+    "A table, for the head and for look-ups. The look-ups' gradient is added into the head's."
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        return table.view_as(table), table.view_as(table)
+
+    @staticmethod
+    def backward(ctx: Any, dense: Tensor, sparse: Tensor | None) -> Tensor:
+        return dense if sparse is None else dense.add_(sparse)
+
+
 @contextmanager
 def sparse_lookups(model: Any) -> Iterator[None]:
     "Inside this block, embeddings that share the output head's weights give sparse gradients."
-    head = model.get_output_embeddings().weight
-    tied = [
-        m for m in model.modules() if isinstance(m, torch.nn.Embedding) and m.weight is head and not m.sparse
-    ]
+    head = model.get_output_embeddings()
+    table = head.weight
+    tied = [m for m in model.modules() if isinstance(m, Embedding) and m.weight is table and not m.sparse]
+    if not (tied and type(head) is Linear and table.is_cpu):  # a GPU fills a table in no time
+        yield
+        return
+    vars(head)["weight"], looked_up = _TwoUses.apply(table)  # what is in `vars` hides the parameter
     for module in tied:
-        module.sparse = head.is_cpu  # a GPU fills a table in no time
+        vars(module).update(weight=looked_up, sparse=True)
     try:
         yield
     finally:
+        del vars(head)["weight"]
         for module in tied:
+            del vars(module)["weight"]
             module.sparse = False
 
 # %% ../../nbs/fast/04_tree_pass.ipynb #106b4643

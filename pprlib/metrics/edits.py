@@ -10,6 +10,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
@@ -24,11 +25,8 @@ Grams = Counter[tuple[str, ...]]
 
 def ngrams(*texts: str) -> list[Grams]:
     "For n from 1 to 4, how often each run of n words occurs in `texts`."
-    split = [text.split() for text in texts]
-    return [
-        Counter(tuple(words[i : i + n]) for words in split for i in range(len(words) - n + 1))
-        for n in range(1, 5)
-    ]
+    shifted = [[words[i:] for i in range(4)] for words in map(str.split, texts)]
+    return [Counter(chain(*(zip(*own[:n], strict=False) for own in shifted))) for n in range(1, 5)]
 
 # %% ../../nbs/library/metrics/edits.ipynb #768513f9
 @lru_cache(maxsize=4096)  # a source and its references come again with each candidate
