@@ -36,7 +36,9 @@ def test_no_drill_is_close_to_a_held_out_sentence():
     assert alike.max() < 75
 
 
-@pytest.mark.parametrize(("edition", "digest"), [(1, "5370f320ae7f"), (2, "270241f3e1d7")])
+@pytest.mark.parametrize(
+    ("edition", "digest"), [(1, "5370f320ae7f"), (2, "270241f3e1d7"), (3, "d84db304ca0f")]
+)
 def test_a_released_edition_of_the_drills_never_changes(edition, digest):
     train = sample_examples()["train"]
     drills = with_drills(train, edition).to_list()[len(train) :]

@@ -12,10 +12,11 @@ from .examples import to_dataset
 from .sample import _pairs_in
 
 # %% ../../nbs/library/data/drills.ipynb #a0ae61c8
-_SIZES = (0, 786, 1685)  # of each edition
+_SIZES = (0, 786, 1685, 1791)  # the lines of each edition
 LATEST = len(_SIZES) - 1
 
 
 def with_drills(train: Dataset, edition: int = LATEST) -> Dataset:
     "The rows of `train`, and then the pairs of `pprlib/data/drills.tsv` that were in `edition`."
-    return to_dataset(train.to_list() + _pairs_in("drills.tsv")[: _SIZES[edition]])
+    by_source = {row["source"]: row for row in _pairs_in("drills.tsv")[: _SIZES[edition]]}
+    return to_dataset([*train.to_list(), *by_source.values()])
