@@ -52,10 +52,15 @@ def speed(page: Page, record: Record) -> None:
     )
     page.picture(ax.figure, "speed", "Seconds spent exploring, scoring and updating, by recipe")
     inexact = [step for step in record["steps"] if step["recipe"] == "bf16"]
+    steps = pd.DataFrame(record["steps"]).set_index(["model", "joined", "sources", "beams"]).sort_index()
+    system = steps.loc[HEADLINE].groupby("recipe").system.mean()
     page.add(
+        "Part of the gain comes from asking for less memory, which is slow to get on this virtual machine. "
+        f"For T5 at 16 × 32, the plain recipe spends {system['plain']:.0f} processor-seconds a step in the "
+        f"operating system, and ours {system['kernel']:.0f}. Expect a smaller gain where memory is quicker.",
         "The fp32 recipes found the same candidates. "
         f"bf16 found at least {min(step['same_candidates'] for step in inexact):.0%} of them, "
-        f"and moved a utility by at most {max(step['utility_gap'] for step in inexact):.4f}."
+        f"and moved a utility by at most {max(step['utility_gap'] for step in inexact):.4f}.",
     )
 
 # %% ../../nbs/report/speed_tables.ipynb #e86dd50a
@@ -68,14 +73,8 @@ def limit(page: Page, record: Record) -> None:
         | {"Over plain": f"{own['plain'].step.mean() / own[name].step.mean():.1f}×"}
         for name, title in {"plain": "Plain", "kernel": "Ours", "limit": "The limit"}.items()
     }
-    page.add(
-        "### The limit",
-        f"T5-small at 16 × 32 again, on {machine(record)}. The *limit* is the operations in our step's "
-        "matrix products, over the machine's best fp32 speed. That was measured beside each of two batches, "
-        f"at {' and '.join(f'{one:.0f}' for one in own['limit'].gflops)} billion a second. ± is the standard "
-        "deviation over the batches.",
-        table("Recipe", rows),
-    )
+    speeds = " and ".join(f"{one:.0f}" for one in own["limit"].gflops)
+    page.add(f"On {machine(record)}, at {speeds} billion operations a second:", table("Recipe", rows))
 
 # %% ../../nbs/report/speed_tables.ipynb #1eec8bb7
 TASKS = {
