@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import bm25s
 import numpy as np
@@ -105,3 +107,15 @@ def test_a_large_pool_keeps_its_best_hits_whether_its_words_are_rare_or_not(monk
     found = retrieve_pairs(pool, k=5).to_pandas()
     fifth_best = found.source.map(exact.groupby("source").bm25.min())
     assert (found.bm25 > fifth_best - 1e-4).sum() > 0.95 * len(exact)
+
+
+def test_jax_starts_only_for_an_index_and_reserves_no_memory(tmp_path, monkeypatch):
+    (tmp_path / "jax").mkdir()
+    (tmp_path / "jax/__init__.py").touch()
+    (tmp_path / "jax/lax.py").write_text(
+        "import os\ntop_k = lambda *_: print('JAX reserves:', os.getenv('XLA_PYTHON_CLIENT_PREALLOCATE'))"
+    )
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    program = "import pprlib.runs.run; print('imported'); pprlib.retrieve_pairs(['A cat', 'A dog'], k=1)"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines()[:2] == ["imported", "JAX reserves: false"], done.stderr

@@ -6,11 +6,11 @@
 __all__ = ['Hits', 'terms', 'Bm25']
 
 # %% ../../nbs/library/mbrpg/bm25.ipynb #d69abcd8
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 
-import bm25s
 import numpy as np
 
 Hits = list[tuple[int, float]]  # places in the pool with their scores, best first
@@ -26,6 +26,9 @@ class Bm25:
     "An index in memory over `pool`."
 
     def __init__(self, pool: Sequence[str]):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import bm25s
+
         index = bm25s.BM25(k1=1.2, b=0.75, method="lucene", csc_backend="scipy")
         index.index([terms(text) for text in pool], create_empty_token=False, show_progress=False)
         cuts = index.scores["indptr"][1:-1]
