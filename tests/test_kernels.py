@@ -1,7 +1,10 @@
 import pytest
 import torch
+from transformers import AutoModel
 
 from pprlib.core import kernels
+from pprlib.core.pretrained import evaluating, load_frozen
+from pprlib.generation.loading import load_writer
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -50,3 +53,26 @@ def test_int8_is_close_for_rows_of_any_size_and_ignores_the_rest_of_the_batch():
         assert ((linear(x) - expected).norm(dim=-1) < 0.03 * expected.norm(dim=-1)).all()
         assert linear(x)[3].equal(linear(x[3]))
         assert linear(x.transpose(0, 1)).equal(linear(x).transpose(0, 1))
+
+
+def test_training_and_a_gpus_search_avoid_cudnn_attention_and_put_the_setting_back(make):
+    allowed, seen = torch.backends.cuda.cudnn_sdp_enabled, set()
+    with kernels.fastest_kernel(torch.device("cuda")):
+        assert not allowed()
+    trainer = make(fast=False, max_steps=2)
+    trainer.model.lm_head.register_forward_hook(lambda *_: seen.add(allowed()))
+    trainer.train()
+    assert seen == {False} and allowed()
+
+
+def test_the_models_that_we_load_fetch_no_kernels(saved):
+    models = load_writer(saved("llama")), load_frozen(AutoModel, saved("bert"))
+    assert not any(model.train().use_kernels for model in models)
+
+
+def test_a_borrowed_model_keeps_its_kernels_for_training(saved):
+    model = AutoModel.from_pretrained(saved("bert"), use_kernels=True).train()
+    for_training = model.kernels_mode
+    with evaluating(model):
+        assert not any(module.training for module in model.modules())
+    assert model.kernels_mode == for_training != model.eval().kernels_mode

@@ -9,7 +9,6 @@ __all__ = ['stamp_of', 'stamped', 'save_stamp', 'saved_model', 'config_of', 'loa
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -19,7 +18,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from ..core.pretrained import load, token_limit
+from ..core.pretrained import load, load_weights, token_limit
 from ..core.records import read_record, write_record
 from .adapters import base_of, check_adapter, load_adapter
 from .chat import ChatGenerator, end_tokens
@@ -84,7 +83,7 @@ def load_writer(name: str | Path, **options: Any) -> Any:
     "The model of this name or folder in fp32, inside its `PeftModel` if the folder holds an adapter."
     config, base = config_of(name), base_of(name)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = load(kind, base or name, dtype=torch.float32, **options)
+    model = load_weights(kind, base or name, **options)
     model.config.update({key: getattr(config, key, None) for key in _STAMP.values()})
     return load_adapter(model, name) if base else model
 

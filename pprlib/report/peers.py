@@ -23,7 +23,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 import pprlib
-from ..core.pretrained import load
+from ..core.pretrained import load, load_weights
 from ..generation.decoding import generate
 from ..generation.loading import load_generator
 from ..metrics.audit import audit
@@ -52,7 +52,7 @@ def gleu(completions: Sequence[Any], text: Sequence[str], references: Sequence[A
 # %% ../../nbs/report/peers.ipynb #90cb8dae
 def trainer_for(entry: Entry, folder: str) -> Any:
     "The trainer of an entry."
-    model = load(AutoModelForCausalLM, entry.model, dtype=torch.float32)
+    model = load_weights(AutoModelForCausalLM, entry.model)
     tokenizer = load(AutoTokenizer, entry.model)
     shared: dict[str, Any] = {
         "learning_rate": 5e-4,

@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..core.checks import notice
+from ..core.kernels import without_cudnn_attention
 from ..core.memory import GLIBC, Trimmer, keeping_memory
 from ..core.names import named
 from ..generation.adapters import save_merged
@@ -69,6 +70,7 @@ class PlanningTrainer(SettlingTrainer):
         shares = shares_of([[len(nodes_of(edges_of(own)))] for own in terms])
         return list(map(Plan, encoded, groups, as_one_batch(terms), (share for (share,) in shares)))
 
+    @without_cudnn_attention()
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if not (GLIBC and self.args.device.type == "cpu" and self._generator.model.config.is_encoder_decoder):
             return super().train(*args, **kwargs)
