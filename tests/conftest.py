@@ -1,6 +1,7 @@
 """Tiny random models, saved as folders so that they load as a user's would."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -20,10 +21,20 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from pprlib import PPRTrainer
 from pprlib.core import checks
 
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or the oracle bm25s has JAX take most of a GPU
+
 
 @pytest.fixture(autouse=True)
 def fresh_notices():
     checks._said.clear()
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    """On a GPU, a config with `torch_compile` or `tf32` makes them less exact for the whole process."""
+    yield
+    torch.backends.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture(params=FAMILIES)

@@ -134,10 +134,11 @@ def test_predict_and_compute_metrics_see_the_same_outputs(saved, rows, tmp_path)
     assert trainer.state.best_metric == 3 and trainer.predict(rows[:5]).scores == []
 
 
-def test_the_fast_path_survives_less_exact_products(make):
-    torch.set_float32_matmul_precision("high")  # as tf32=True does, where there is a GPU for it
-    try:
-        (trainer := make()).train()
-    finally:
-        torch.set_float32_matmul_precision("highest")
+@pytest.mark.parametrize("older_way", [False, True])
+def test_the_fast_path_survives_less_exact_products(make, older_way):
+    if older_way:
+        torch.set_float32_matmul_precision("high")
+    else:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"  # as tf32=True does, where there is a GPU for it
+    (trainer := make()).train()
     assert trainer._generator.is_fast and trainer.state.global_step == 4

@@ -50,9 +50,15 @@ def _obstacle(model: Any) -> str | None:
         expected = look_up(plain.node_log_probs(*asked, sequences), nodes, edges)
         try:
             found = look_up(fast_log_probs(*asked), nodes, edges)
+        except torch.OutOfMemoryError:
+            raise  # a full GPU says nothing about the model
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             return f"its layers are not the expected ones ({error})"
-    exact = model.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    # torch 2.9 brought the first way to ask, and refuses the second once tf32=True has used the first.
+    products = (
+        getattr(torch.backends.cuda.matmul, "fp32_precision", "") or torch.get_float32_matmul_precision()
+    )
+    exact = model.dtype == torch.float32 and products in ("none", "ieee", "highest")
     agree = torch.allclose(found, expected, atol=1e-3 if exact else 0.25, rtol=0, equal_nan=True)
     return None if agree else "the fast path's scores differ from its own"
 
