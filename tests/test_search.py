@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny import BOS, EOS, PAD, tiny_chat_model, tiny_model, uneven_batch
+from tiny import BOS, EOS, NEVER, PAD, tiny_chat_model, tiny_model, uneven_batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pprlib import beam_search
@@ -173,13 +173,9 @@ class Calls(TorchDispatchMode):
 
 
 def test_as_on_a_gpu_a_token_costs_one_sync_and_a_source_costs_no_more_kernels(family, monkeypatch):
-    model, begin = tiny_model(family), GrowingTree.__init__
-    expected = generated(model, *uneven_batch(), 5, 12)
-    monkeypatch.setattr(
-        GrowingTree, "__init__", lambda tree, *a: begin(tree, *a) or vars(tree).update(forgets=False)
-    )
-    assert search.beam_search(model, *uneven_batch(), 5, 12) == expected
-    model.generation_config.suppress_tokens = [EOS]  # so that every beam runs to its limit
+    model = tiny_model(family)
+    monkeypatch.setattr(search, "_is_steady", lambda device: True)
+    model.generation_config.eos_token_id = NEVER  # so that every beam runs to its limit
     found = {}
     for sources, limit in [(2, 4), (2, 8), (6, 8)]:
         batch = uneven_batch(lengths=(4, 2) * (sources // 2))

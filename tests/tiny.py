@@ -8,6 +8,7 @@ FAMILIES = ["t5", "gated_t5", "bart", "marian"]
 CHAT_FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
 WORDS = "a b c d e f g h i j k l m n o p q paraphrase : Why not ?".split()  # noqa: SIM905
 PAD, EOS, BOS = 0, 1, 2
+NEVER = 999  # as the end token, no tiny model can write it
 VOCABULARY = ["<pad>", "</s>", "<s>", "<unk>", *WORDS]
 QUIET = {"disable_tqdm": True, "save_strategy": "no", "per_device_train_batch_size": 4, "max_new_tokens": 5}
 

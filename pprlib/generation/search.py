@@ -20,14 +20,20 @@ from ..core.pretrained import evaluating
 from .chat_stepping import GrowingChat
 from .conventions import Limits, conventions, limits_of, trim
 from .lean_lora import can_pack, lean_adapters, packed_layers
+from .steady import SteadyChat, SteadyTree
 from .stepping import GrowingTree, begin
 
 # %% ../../nbs/fast/06_search.ipynb #13018f36
 Tree = GrowingTree | GrowingChat
 
 
+def _is_steady(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
 def _tree(model: Any, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: Limits) -> Tree:
-    kind = GrowingTree if model.config.is_encoder_decoder else GrowingChat
+    kinds = (SteadyTree, SteadyChat) if _is_steady(input_ids.device) else (GrowingTree, GrowingChat)
+    kind = kinds[0] if model.config.is_encoder_decoder else kinds[1]
     return kind(model, input_ids, attention_mask, max_new_tokens)
 
 

@@ -29,7 +29,6 @@ class GrowingTree:
         self.values = list(self.keys)
         self.depths = input_ids[:, :0]  # (sources, nodes)
         self.sees = self.depths[:, None].bool()  # (sources, beams, nodes)
-        self.forgets = input_ids.is_cpu
 
     def step(self, tokens: Tensor, live: Tensor | None = None) -> Tensor:
         "Feed each beam its latest token, `live` or not. (sources, beams) -> states (sources, beams, width)."
@@ -51,7 +50,7 @@ class GrowingTree:
         if fewer:
             self.memory = self.memory.select(unfinished)
             self.sources, self.limits = self.sources[unfinished], self.limits[unfinished]
-        elif not self.forgets or sees.shape[1] == 1:  # a single beam sees every node
+        elif sees.shape[1] == 1:  # a single beam sees every node
             self.sees = sees
             return
         seen, nodes = sees.any(1).sort(dim=1, descending=True, stable=True)
