@@ -117,16 +117,16 @@ def test_an_adapter_reloads_here_and_without_pprlib(saved, rows, tmp_path, name,
         )
     )
     ids = torch.tensor([[4, 5, 6]])
-    expected = trainer.model.eval()(input_ids=ids, labels=ids).logits
+    expected = trainer.model.cpu().eval()(input_ids=ids, labels=ids).logits
     for model in (loaded.model, plain):
-        torch.testing.assert_close(model(input_ids=ids, labels=ids).logits, expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(model.cpu()(input_ids=ids, labels=ids).logits, expected, atol=1e-4, rtol=0)
     with trainer.model.disable_adapter():
         assert not torch.allclose(trainer.model(input_ids=ids, labels=ids).logits, expected, atol=1e-2)
 
 
 def test_the_anchor_of_an_adapter_is_the_model_with_it_off(make):
     trainer = make("llama", lora=True, mle_warmup_steps=0)
-    anchor, ids = Anchor(trainer.model), torch.tensor([[4, 5, 6]])
+    anchor, ids = Anchor(trainer.model), torch.tensor([[4, 5, 6]], device=trainer.model.device)
     trainer.train()
     with anchor.in_place():
         anchored = trainer.model(ids).logits

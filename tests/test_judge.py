@@ -8,8 +8,8 @@ from pprlib.metrics.judge import Entailment, Judge
 
 @pytest.fixture
 def nli(tmp_path, saved):
-    torch.manual_seed(0)
     config = AutoConfig.from_pretrained(saved("bert"), initializer_range=1.0)
+    torch.manual_seed(0)
     config.id2label = {0: "NEUTRAL", 1: "ENTAILMENT"}
     model = AutoModelForSequenceClassification.from_config(config).eval()
     model.save_pretrained(tmp_path)

@@ -4,11 +4,18 @@ import subprocess
 import sys
 
 import in_processes
+import pytest
 import torch
 from tiny import flags
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+@pytest.fixture(autouse=True)
+def a_device_for_each_process(monkeypatch):
+    if torch.cuda.device_count() == 1:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def test_two_processes_reach_the_weights_of_one(saved, tmp_path):

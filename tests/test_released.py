@@ -30,6 +30,13 @@ def released(tmp_path, monkeypatch):
     monkeypatch.setattr("pprlib.runs.folder.home", Path.cwd)
 
 
+@pytest.fixture
+def on_a_cpu(monkeypatch):
+    """The stored runs had dropout, and a GPU draws other masks from the same seed."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+
+
 def assert_as_finished(model, log):
     expected = load_file("finished/model/model.safetensors")
     torch.testing.assert_close(load_file(f"{model}/model.safetensors"), expected, atol=1e-4, rtol=0)
@@ -49,7 +56,7 @@ def test_a_finished_run_opens_and_gives_its_predictions():
 
 
 @pytest.mark.parametrize("folder", ["stopped", "runs/ppr-toy-1"])
-def test_a_stopped_run_resumes_with_its_own_defaults(folder):
+def test_a_stopped_run_resumes_with_its_own_defaults(folder, on_a_cpu):
     Path(folder).parent.mkdir(exist_ok=True)
     Path("stopped").rename(folder)
     assert main([*COMMAND.split(), *["--output-dir", folder] * (folder == "stopped")]) == 0
@@ -64,7 +71,7 @@ def test_another_command_is_not_let_in(change, capsys):
     assert change.split()[0][2:].replace("-", "_") in capsys.readouterr().err
 
 
-def test_a_program_resumes_its_checkpoint_with_the_defaults_of_then():
+def test_a_program_resumes_its_checkpoint_with_the_defaults_of_then(on_a_cpu):
     args = pprlib.PPRConfig(
         "stopped/checkpoints/ppr",
         max_steps=60,
@@ -83,7 +90,7 @@ def test_a_program_resumes_its_checkpoint_with_the_defaults_of_then():
     assert_as_finished("model", trainer.state.log_history)
 
 
-def test_the_papers_settings_spelt_out_train_as_they_did():
+def test_the_papers_settings_spelt_out_train_as_they_did(on_a_cpu):
     assert main(f"{COMMAND} --margin 0.5 --output-dir anew".split()) == 0
     log = [entry for entry in read_record(Path("anew/results.json"))["log"] if entry["step"]]
     assert_as_finished("anew/model", log)
@@ -98,7 +105,7 @@ def test_a_run_of_the_anchored_recipe_resumes():
     assert_as_finished("stopped/model", record["log"])
 
 
-def test_a_lora_run_opens_and_resumes_without_the_mean_of_its_warm_up():
+def test_a_lora_run_opens_and_resumes_without_the_mean_of_its_warm_up(on_a_cpu):
     for name in ("finished", "stopped"):
         shutil.rmtree(name), shutil.copytree(RELEASED / "format_2_lora" / name, name)
     test_rows = [json.loads(line) for line in Path("finished/predictions.jsonl").read_text().splitlines()]
