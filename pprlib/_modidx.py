@@ -61,6 +61,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'pprlib/core/pretrained.py'),
                                         'pprlib.core.pretrained.quietly': ( 'library/core/pretrained.html#quietly',
                                                                             'pprlib/core/pretrained.py'),
+                                        'pprlib.core.pretrained.stop_dropout': ( 'library/core/pretrained.html#stop_dropout',
+                                                                                 'pprlib/core/pretrained.py'),
                                         'pprlib.core.pretrained.token_limit': ( 'library/core/pretrained.html#token_limit',
                                                                                 'pprlib/core/pretrained.py'),
                                         'pprlib.core.pretrained.tokenize': ( 'library/core/pretrained.html#tokenize',

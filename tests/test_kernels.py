@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 from pprlib.core import kernels
 from pprlib.core.pretrained import evaluating, load_frozen
@@ -76,3 +76,12 @@ def test_a_borrowed_model_keeps_its_kernels_for_training(saved):
     with evaluating(model):
         assert not any(module.training for module in model.modules())
     assert model.kernels_mode == for_training != model.eval().kernels_mode
+
+
+def test_no_gradient_passes_through_kernels_for_inference(make, saved):
+    model, seen = AutoModelForSeq2SeqLM.from_pretrained(saved("t5"), use_kernels=True).train(), set()
+    for_training = model.kernels_mode
+    trainer = make(model, mle_warmup_steps=1)
+    model.encoder.register_forward_hook(lambda *_: seen.add((model.training, model.kernels_mode)))
+    trainer.train()
+    assert seen == {(True, for_training), (False, for_training)}

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ..core.checks import notice
+from ..core.pretrained import stop_dropout
 from ..generation.batches import Batch
 from ..generation.conventions import conventions
 from ..losses.edges import Group, Term
@@ -157,7 +158,7 @@ class AnchoredTrainer(WarmingTrainer):
     def _loss(self, plan: Plan) -> Tensor:
         args, explores = self.args, bool(plan.groups[0].candidates)
         if args.recipe != "paper" and explores and not args.activation_checkpointing:
-            self.model.eval()
+            stop_dropout(self.model)
         if self._anchor is None or not explores:
             return super()._loss(plan)
         loss, kl = loss_and_divergence(self._generator, plan.batch, plan.groups, plan.terms, self._anchor)
