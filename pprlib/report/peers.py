@@ -60,6 +60,7 @@ def trainer_for(entry: Entry, folder: str) -> Any:
         "save_strategy": "no",
         "disable_tqdm": True,
         "activation_checkpointing": False,
+        "dataloader_pin_memory": torch.cuda.is_available(),  # or torch warns
     }
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if entry.lora else None
     given = {"train_dataset": Dataset.from_list(list(entry.rows)), "processing_class": tokenizer}
