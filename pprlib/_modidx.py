@@ -1223,6 +1223,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'pprlib.report.tasks.four_tasks': ('report/task_tables.html#four_tasks', 'pprlib/report/tasks.py'),
                                      'pprlib.report.tasks.kept_validation': ( 'report/task_tables.html#kept_validation',
                                                                               'pprlib/report/tasks.py'),
+                                     'pprlib.report.tasks.on_captions': ('report/task_tables.html#on_captions', 'pprlib/report/tasks.py'),
                                      'pprlib.report.tasks.one_seed_leads': ( 'report/task_tables.html#one_seed_leads',
                                                                              'pprlib/report/tasks.py'),
                                      'pprlib.report.tasks.over_seeds': ('report/task_tables.html#over_seeds', 'pprlib/report/tasks.py'),

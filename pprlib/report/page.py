@@ -109,7 +109,8 @@ def machine(record: Record) -> str:
 
 def method_line(study: Study, names: Sequence[str]) -> str:
     "The model, scorer, budget, test size, seeds and command of these runs, of which the first is typical."
-    first, *others = (study.parameters(name) for name in names if name in study.runs)
+    earliest = {own.partition("_seed")[0]: own for own in reversed(list(study.runs))}
+    first, *others = (study.parameters(earliest[name]) for name in names if name in earliest)
     common = {key: value for key, value in first.items() if all(own.get(key) == value for own in others)}
     command = (
         f"`papermill nbs/90_experiments.ipynb {flags(common)}`, with [each run's own parameters](runs.md)."

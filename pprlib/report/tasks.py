@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TITLES', 'METRICS', 'paired_lead', 'one_seed_leads', 'over_seeds', 'corpus_scores', 'four_tasks', 'simplified',
-           'task_headlines', 'kept_validation', 'time_to_score']
+           'task_headlines', 'kept_validation', 'time_to_score', 'on_captions']
 
 # %% ../../nbs/report/task_tables.ipynb #26430544
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .page import Page, cell, lead, machine, table
+from .page import Page, cell, lead, machine, method_line, table
 from .ppr import methods_of
 from .study import TO_SIMPLIFY, Study
 from ..runs.comparing import paired_interval
@@ -139,3 +139,19 @@ def time_to_score(study: Study, names: Mapping[str, str]) -> str:
         for title, name in names.items()
     }
     return table("Run", rows)
+
+# %% ../../nbs/report/task_tables.ipynb #98290e5e
+def on_captions(page: Page) -> None:
+    "Every method under the default recipe, on MSCOCO, for the same number of steps."
+    names = {method.upper(): f"default_mscoco_{method}" for method in ("mle", "mrt", "brio", "ppr")}
+    columns = {"Greedy BERT-iBLEU": "utility", "Repeat a word, %": "repeat_rate", "Loops, %": "loop_rate"}
+    rows = {
+        title: {column: page.study.values(name, "after", key) for column, key in columns.items()}
+        for title, name in names.items()
+    }
+    page.add(
+        "### Beside BRIO and MRT, on captions",
+        "The default recipe on MSCOCO, with the same number of steps for each method, and not the same time. "
+        + method_line(page.study, list(names.values())),
+        table("Method", rows),
+    )
