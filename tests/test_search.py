@@ -175,6 +175,7 @@ class Calls(TorchDispatchMode):
 def test_as_on_a_gpu_a_token_costs_one_sync_and_a_source_costs_no_more_kernels(family, monkeypatch):
     model = tiny_model(family)
     monkeypatch.setattr(search, "_is_steady", lambda device: True)
+    assert search.beam_search(model, *uneven_batch(), 5, 12) == generated(model, *uneven_batch(), 5, 12)
     model.generation_config.eos_token_id = NEVER  # so that every beam runs to its limit
     found = {}
     for sources, limit in [(2, 4), (2, 8), (6, 8)]:

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .chat_pass import attend_in_trees, layout_of, row_states
 from .conventions import Limits, limits_of, prompts_of
 from .families import blocking
+from .stepping import with_new_nodes
 
 # %% ../../nbs/fast/08_chat_stepping.ipynb #68ff8f56
 def read_prompts(model: Any, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -51,13 +52,11 @@ class GrowingChat:
         self.depth += 1
         if self.depth == 1:
             return self.roots[:, None]
-        itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device)
-        self.sees = torch.cat([self.sees, itself.expand(len(tokens), -1, -1)], 2)
+        self.sees = with_new_nodes(self.sees)
         if self.sees.shape[2] > self.caches[0].shape[3]:  # room for the next 32 steps
             self.caches = [F.pad(cache, (0, 0, 0, 32 * tokens.shape[1])) for cache in self.caches]
         slots = torch.where(torch.ones_like(tokens) if live is None else live)
-        heads = self.model.config.num_attention_heads // self.caches[0].shape[2]  # that share their keys
-        attend = partial(self._attend, slots, blocking(self.sees).repeat(1, heads, 1)[:, None])
+        attend = partial(self._attend, slots, self._grouped_bias(self.sees))
         states = row_states(self.model, tokens[slots], self.lengths[slots[0]] + self.depth - 2, attend)
         return states.new_zeros(*tokens.shape, states.shape[1]).index_put_(slots, states)
 
@@ -68,6 +67,10 @@ class GrowingChat:
             self.sources, self.limits = self.sources[unfinished], self.limits[unfinished]
             self.lengths = self.lengths[unfinished]
         self.sees = self.sees[unfinished[:, None], parents]
+
+    def _grouped_bias(self, sees: Tensor) -> Tensor:
+        heads = self.model.config.num_attention_heads // self.caches[0].shape[2]  # that share their keys
+        return blocking(sees).repeat(1, heads, 1)[:, None]
 
     def _attend(
         self, slots: Any, bias: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any

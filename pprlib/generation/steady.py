@@ -21,7 +21,7 @@ from .chat_pass import row_states
 from .chat_stepping import GrowingChat
 from .conventions import Limits
 from .families import blocking
-from .stepping import GrowingTree
+from .stepping import GrowingTree, with_new_nodes
 
 # %% ../../nbs/fast/14_steady.ipynb #86744463
 _first_graphs: dict[Any, Any] = {}  # by stream
@@ -109,8 +109,7 @@ class Steady:
         return x.new_full((self.caches[0].shape[1], *x.shape[1:]), finished).index_copy_(0, self.sources, x)
 
     def _advance(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        itself = torch.eye(beams := tokens.shape[1], dtype=torch.bool, device=tokens.device)
-        self.sees = torch.cat([self.sees, itself.expand(len(tokens), -1, -1)], 2)
+        self.sees, beams = with_new_nodes(self.sees), tokens.shape[1]
         nodes, room = self.sees.shape[2], self.caches[0].shape[-2]
         if nodes > room or beams != self._beams:
             steps = max(0, min(max(self.depth, 64), self.longest - self.depth))
@@ -160,8 +159,7 @@ class SteadyChat(Steady, GrowingChat):
         return self._advance(tokens, self.lengths[self.sources, None] + self.depth - 2)
 
     def _bias(self, sees: Tensor) -> Tensor:
-        heads = self.model.config.num_attention_heads // self.caches[0].shape[2]  # that share their keys
-        return blocking(sees).repeat(1, heads, 1)[:, None].to(self.caches[0].dtype)
+        return self._grouped_bias(sees).to(self.caches[0].dtype)
 
     def _states(self, tokens: Tensor, positions: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

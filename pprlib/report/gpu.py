@@ -9,19 +9,21 @@ __all__ = ['gpu_step_rows', 'on_a_gpu', 'gpu_headline']
 from statistics import fmean
 from typing import Any
 
-import pandas as pd
-
 from .page import Page, cell, machine, table
 from .peer_tables import step_rows, trl_headlines
-from .speed import HEADLINE, STAGES, by_case
+from .speed import HEADLINE, by_case, steps_of
 from .study import Record
 
 # %% ../../nbs/report/gpu_tables.ipynb #3c103661
+def _after_the_first(record: Record) -> Record:
+    return record | {"steps": [step for step in record["steps"] if step["batch"]]}
+
+
 def gpu_step_rows(record: Record) -> dict[str, dict[str, Any]]:
     "A PPR step in each case, by the plain recipe and by ours."
-    steps, rows = pd.DataFrame(record["steps"]).query("batch > 0"), {}
+    steps, rows = steps_of(_after_the_first(record)), {}
     for (model, sources, beams), case in steps.groupby(["model", "sources", "beams"], sort=False):
-        seconds = {name: own[STAGES].sum(axis=1).tolist() for name, own in case.groupby("recipe")}
+        seconds = {name: own.step.tolist() for name, own in case.groupby("recipe")}
         peaks, plain = case.groupby("recipe").peak_gb.max(), fmean(seconds["plain"])
         row = {"Plain, s": cell(seconds["plain"], 2)}
         for name, title in {"kernel": "Ours, s", "bf16": "Ours in bf16, s"}.items():
@@ -34,7 +36,7 @@ def gpu_step_rows(record: Record) -> dict[str, dict[str, Any]]:
 def on_a_gpu(page: Page, speed: Record, beside_trl: Record, run: Record) -> None:
     "Both benchmarks, and one whole run."
     beside = {name: row | {"Seconds": cell(row["Seconds"], 2)} for name, row in step_rows(beside_trl).items()}
-    same = pd.DataFrame(speed["steps"]).groupby("recipe").same_candidates.min()
+    same = steps_of(speed).groupby("recipe").same_candidates.min()
     seconds, after = run["seconds"], run["after"]
     page.add(
         "### On a GPU",
@@ -61,8 +63,7 @@ def on_a_gpu(page: Page, speed: Record, beside_trl: Record, run: Record) -> None
 # %% ../../nbs/report/gpu_tables.ipynb #33556c1c
 def gpu_headline(speed: Record, beside_trl: Record) -> str:
     "For the README: our gains over the plain recipe and over TRL."
-    later = speed | {"steps": [step for step in speed["steps"] if step["batch"]]}
-    step = by_case(later).sort_index().loc[HEADLINE].step
+    step = by_case(_after_the_first(speed)).sort_index().loc[HEADLINE].step
     gains = ", ".join(row["Over TRL's fastest"] for row in trl_headlines(beside_trl).values())
     return (
         f"That step is {step['plain'] / step['kernel']:.1f}× as fast as the plain recipe's. The three GRPO "

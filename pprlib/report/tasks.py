@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .page import Page, cell, lead, machine, method_line, table
-from .ppr import methods_of
+from .ppr import METHODS, methods_of
 from .study import TO_SIMPLIFY, Study
 from ..runs.comparing import paired_interval
 
@@ -143,7 +143,7 @@ def time_to_score(study: Study, names: Mapping[str, str]) -> str:
 # %% ../../nbs/report/task_tables.ipynb #98290e5e
 def on_captions(page: Page) -> None:
     "Every method under the default recipe, on MSCOCO, for the same number of steps."
-    names = {method.upper(): f"default_mscoco_{method}" for method in ("mle", "mrt", "brio", "ppr")}
+    names = {method.upper(): f"default_mscoco_{method}" for method in METHODS}
     columns = {"Greedy BERT-iBLEU": "utility", "Repeat a word, %": "repeat_rate", "Loops, %": "loop_rate"}
     rows = {
         title: {column: page.study.values(name, "after", key) for column, key in columns.items()}
