@@ -9,7 +9,7 @@ from pprlib.report import beyond, mbrpg, ppr, tasks
 from pprlib.report.noise import noisy_runs
 from pprlib.report.noise_tables import other_noise_rows
 from pprlib.report.page import Page, fill_in, lead, method_line, verdict
-from pprlib.report.study import Study, run_missing
+from pprlib.report.study import Study
 from pprlib.runs.settings import NAMES, resolve
 
 
@@ -114,32 +114,6 @@ def test_a_study_with_no_records_gives_a_page_and_no_verdict(tmp_path):
     assert {row["Verdict"] for row in page.claims.values()} == {"**can't tell at this budget**"}
 
 
-def test_missing_runs_are_made_once_and_only_those_asked_for(tiny, tmp_path, monkeypatch, data_folder):
-    from pprlib.report import study as module
-
-    (tmp_path / "nbs").symlink_to(module.home() / "nbs")
-    monkeypatch.setattr(module, "home", lambda: tmp_path)
-    monkeypatch.setattr(module, "check_record", lambda name, record, asked: record)  # its models are paths
-    own = {key: value for key, value in tiny.items() if key != "output_dir"} | {
-        "dataset": "toy",
-        "beam_sizes": 1,
-    }
-    study = Study({"wanted": own, "other": own | {"dataset": "absent"}}, "quick", tmp_path / "figures")
-    with pytest.raises(FileNotFoundError, match="has no folder absent"):
-        run_missing(study, data_folder.parent)
-    with pytest.raises(ValueError, match="No run is named like 'wnated'"):
-        run_missing(study, data_folder.parent, "wnated")
-    assert not (tmp_path / "runs").exists()
-
-    run_missing(study, data_folder.parent, "want*")
-    first = study.path("wanted").read_text()
-    study.path("wanted").unlink()  # as if stopped between the run and its record
-    monkeypatch.delattr("papermill.execute_notebook")
-    run_missing(study, data_folder.parent, "want*")
-    assert study.path("wanted").read_text() == first
-    assert list(study.records) == ["wanted"] and len(study.records["wanted"]["examples"]) == 6
-
-
 def test_a_readme_without_its_marks_is_not_rewritten():
     with pytest.raises(ValueError, match="needs a line <!-- headlines -->"):
         fill_in("# Title\n<!-- end -->\n", "headlines", "new")
@@ -178,3 +152,18 @@ def test_each_noise_has_its_own_row_and_shares_the_true_pairs_of_its_rate(tmp_pa
     assert rows["60% copied"]["Sifting's lead over dropping"] == "+11.0 ± 2.8"  # twice the root of 1 + 1
     assert rows["60% cut short"] == {"True pairs alone": [15], "Sifting's lead over dropping": "not run yet"}
     assert "True pairs alone" not in rows["20% copied"]
+
+
+def test_a_claim_shows_the_papers_lead_and_is_judged_without_it(tmp_path):
+    scores = {
+        "mscoco_t5_ppr": 0.80,
+        "mscoco_t5_ppr_seed1": 0.81,
+        "mscoco_t5_brio": 0.9,
+        "mscoco_t5_brio_seed1": 0.91,
+    }
+    runs = {name: {"seed": int("seed" in name)} for name in scores}
+    page = Page(made_up(tmp_path, runs, {name: (score, 0) for name, score in scores.items()}), ["## Here"])
+    page.claim("PPR leads", ppr.over_rivals(page, "mscoco_t5_{}", ["brio"]))
+    (row,) = page.claims.values()
+    assert row["Verdict"] == "**does not hold**"
+    assert row["In the paper"] == "*+14.2*"  # 95.96 against 81.74

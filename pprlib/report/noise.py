@@ -4,13 +4,12 @@
 
 # %% auto #0
 __all__ = ['MINUTES', 'SHARE', 'METRICS', 'NOISES', 'OTHER_NOISES', 'PLANNING', 'spoilt', 'LowLossTrainer', 'trainer_for',
-           'pairs_of', 'noisy_run', 'shares_kept', 'other_name', 'noisy_runs', 'run_noisy']
+           'pairs_of', 'noisy_run', 'shares_kept', 'other_name', 'noisy_runs', 'make_noisy', 'make_selector']
 
 # %% ../../nbs/report/noise.ipynb #9d1e3a8a
 import random
 import time
 from collections.abc import Sequence
-from fnmatch import fnmatch
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +20,6 @@ import torch
 from transformers import PrinterCallback
 
 from ..core.records import write_lines, write_record
-from ..core.terminal import say
 from ..generation.decoding import generate
 from ..mbrpg.selector import Selector, States
 from ..mbrpg.sifting import CUT, fit_to_gold
@@ -29,9 +27,9 @@ from ..mbrpg.trainer import MBRPGTrainer, one_reference_each
 from ..metrics.audit import audit
 from ..metrics.utility import Row
 from ..metrics.weighted import corpus_figure
-from .study import Record
+from .study import Record, Study
 from ..runs.data import find_data, fingerprint, some_of
-from ..runs.folder import environment, home
+from ..runs.folder import environment
 from ..runs.inputs import Utilities
 from ..runs.settings import resolve
 from ..training.references import reference_losses
@@ -160,14 +158,13 @@ def noisy_runs() -> dict[str, tuple[Any, ...]]:
     }
 
 
-def run_noisy(folder: Path, data: Path, only: str) -> None:
-    "Make the missing records whose names match `only`. The outputs go to `runs/noisy/`."
-    if fnmatch("noisy_selector", only) and not (folder / "noisy_selector.json").exists():
-        write_record(folder / "noisy_selector.json", shares_kept(data))
-    for name, asked in noisy_runs().items():
-        if fnmatch(name, only) and not (folder / f"{name}.json").exists():
-            say(f"\nRun {name}")
-            record, outputs = noisy_run(data, *asked)
-            (home() / "runs/noisy").mkdir(parents=True, exist_ok=True)
-            write_lines(home() / f"runs/noisy/{name}.jsonl", outputs)
-            write_record(folder / f"{name}.json", record)
+def make_noisy(study: Study, name: str, data: Path) -> None:
+    "Make the record of one of those runs, and save its outputs in its folder."
+    record, outputs = noisy_run(data, *noisy_runs()[name])
+    study.run_folder(name).mkdir(parents=True, exist_ok=True)
+    write_lines(study.run_folder(name) / "predictions.jsonl", outputs)
+    write_record(study.path(name), record)
+
+
+def make_selector(study: Study, data: Path) -> None:
+    write_record(study.path("noisy_selector"), shares_kept(data))

@@ -84,8 +84,8 @@ def noisy_pairs(page: Page, folder: Path) -> None:
     page.add(
         "Other noise on CommonGen, in BLEU. A pair that is *cut short* has the first half of its reference, "
         "and a *copied* one has its source. These runs had the same two minutes on "
-        f"{machine(seeds_of(folder, other_name('copied', 0.6, 'all'))[0])}, so they don't compare with those "
-        "above. A lead is ± twice its standard error over seeds.",
+        f"{machine(seeds_of(folder, other_name('copied', 0.6, 'all'))[0])}, and compare only with each "
+        "other. A lead is ± twice its standard error over seeds.",
         table("Noise", other_noise_rows(folder)),
     )
     rows: dict[str, dict[str, str]] = defaultdict(dict)

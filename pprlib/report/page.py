@@ -57,6 +57,7 @@ class Lead:
     size: float
     noise: float
     seeds: int = 1  # of the side that has fewer
+    quoted: float | None = None  # the same lead in the paper, if it gives one
 
     def __str__(self) -> str:
         if math.isnan(self.size):
@@ -143,9 +144,9 @@ class Page:
     def add(self, *parts: str) -> None:
         self.parts += parts
 
-    def remark(self, text: str) -> None:
-        if self.study.preset == "cpu":
-            self.add(text)
+    def remark(self, *parts: str) -> None:
+        if self.study.published:
+            self.add(*parts)
 
     def picture(self, figure: Figure, name: str, text: str) -> None:
         self.pictures[name] = figure
@@ -157,9 +158,11 @@ class Page:
         heading = next(part for part in reversed(self.parts) if part.startswith("#"))
         anchor = re.sub(r"[^\w-]", "", heading.lstrip("# ").lower().replace(" ", "-"))
         evidence = "; ".join(f"{name} {one}" for name, one in leads.items()) or otherwise
+        theirs = [f"*{one.quoted:+.1f}*" for one in leads.values() if one.quoted is not None]
         self.claims[f"[{text}](#{anchor})"] = {
             "Verdict": f"**{verdict(list(leads.values()))}**",
             "Lead": evidence,
+            "In the paper": "; ".join(theirs),
             "Seeds to settle it": seeds_to_settle(list(leads.values())),
         }
 

@@ -9,6 +9,7 @@ __all__ = ['WIDTHS', 'DECODINGS', 'METHODS', 'CELLS', 'MIXES', 'SHOWN', 'scores'
 
 # %% ../../nbs/report/ppr_tables.ipynb #11b94630
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -58,20 +59,22 @@ def by_decoding(
     return table("Run", rows)
 
 # %% ../../nbs/report/ppr_tables.ipynb #2b70d83f
-def ahead(study: Study, ours: str, theirs: str, decoding: str = "beam_1", metric: str = "bert_ibleu") -> Lead:
-    "The lead of one run over another."
-    return lead(scores(study, ours, decoding, metric), scores(study, theirs, decoding, metric))
+def ahead(page: Page, ours: str, theirs: str, decoding: str = "beam_1", metric: str = "bert_ibleu") -> Lead:
+    "The lead of one run over another, here and in the paper."
+    found = lead(*(scores(page.study, name, decoding, metric) for name in (ours, theirs)))
+    a, b = (page.papers["ppr"][name.removesuffix("_tuned")][metric][decoding] for name in (ours, theirs))
+    return replace(found, quoted=a - b)
 
 
-def over_rivals(study: Study, name: str, rivals: Sequence[str], **scoring: str) -> dict[str, Lead]:
+def over_rivals(page: Page, name: str, rivals: Sequence[str], **scoring: str) -> dict[str, Lead]:
     "PPR's lead over each rival method. `name` is a run's, with `{}` for the method."
-    return {f"over {m.upper()}": ahead(study, name.format("ppr"), name.format(m), **scoring) for m in rivals}
+    return {f"over {m.upper()}": ahead(page, name.format("ppr"), name.format(m), **scoring) for m in rivals}
 
 # %% ../../nbs/report/ppr_tables.ipynb #78e76dc9
 def _claims(page: Page, end: str, ppr: str) -> None:
     study, ours = page.study, f"qqp_t5_ppr{end}"
     for decoding, how in {"beam_1": "decoded greedily", "sampling": "when sampling"}.items():
-        leads = over_rivals(study, "qqp_t5_{}" + end, ("mrt", "brio"), decoding=decoding)
+        leads = over_rivals(page, "qqp_t5_{}" + end, ("mrt", "brio"), decoding=decoding)
         page.claim(f"{ppr} beats MRT and BRIO {how}", leads)
     for gap, what in {"monotonicity_gap": "wider", "resilience_gap": "narrower"}.items():
         room = lead([0.5 - lost for lost in study.values(ours, "beam_gaps", gap)], 0)
@@ -87,7 +90,7 @@ def main_tables(page: Page) -> None:
         if references := scores(study, f"{cell}_mle", "references"):
             page.add(f"The data's own references score {references[0]:.1f}.")
         if cell == "qqp_t5":
-            page.claim("PPR beats MLE", {"greedy": ahead(study, "qqp_t5_ppr", "qqp_t5_mle")})
+            page.claim("PPR beats MLE", {"greedy": ahead(page, "qqp_t5_ppr", "qqp_t5_mle")})
             copies = [study.values(f"qqp_t5_{m}", "after", "copy_rate") for m in ("mle", "ppr")]
             page.claim(
                 "MLE copies its source, and PPR much less", {"% of copies": lead(copies[0], copies[1])}
@@ -99,7 +102,7 @@ def main_tables(page: Page) -> None:
             if "qqp_t5_ppr_tuned" in study.runs:
                 _claims(page, "_tuned", "After equal tuning, PPR")
         else:
-            leads = over_rivals(study, cell + "_{}", METHODS[:3])
+            leads = over_rivals(page, cell + "_{}", METHODS[:3])
             page.claim(f"PPR leads with {title} too", leads)
 
 # %% ../../nbs/report/ppr_tables.ipynb #3dfda792
@@ -186,9 +189,9 @@ def ablation(page: Page) -> None:
     study, whole = page.study, "mscoco_t5_ppr"
     page.add("### The three terms", method_line(study, list(MIXES)), by_decoding(page, MIXES, audit=True))
     for term, without in {"ranking": "reference_pseudo", "pseudo-reference": "ranking_reference"}.items():
-        gain = ahead(study, whole, f"ablation_{without}", "beam_16")
+        gain = ahead(page, whole, f"ablation_{without}", "beam_16")
         page.claim(f"The {term} term helps", {"16 beams": gain})
-    gain = ahead(study, "ablation_ranking_pseudo", whole, "beam_16")
+    gain = ahead(page, "ablation_ranking_pseudo", whole, "beam_16")
     page.claim("On MSCOCO, PPR is better without the reference term", {"16 beams": gain})
 
 # %% ../../nbs/report/ppr_tables.ipynb #fb31036f
@@ -202,7 +205,7 @@ def bip(page: Page) -> None:
         "parascore": "And by ParaScore. A copy scores 95 on it, so the paper's MLE row is on another scale:",
     }.items():
         page.add(text, by_decoding(page, labels, metric))
-    leads = over_rivals(study, "bip_{}", ("mle", "brio"), metric="bip")
+    leads = over_rivals(page, "bip_{}", ("mle", "brio"), metric="bip")
     page.claim("PPR leads on BiP too", leads)
 
 
@@ -216,7 +219,7 @@ def translation(page: Page) -> None:
     )
     for metric, title in {"bleu_csr": "BLEU·CSR, the utility", "bleu": "BLEU", "csr": "CSR"}.items():
         page.add(f"{title}:", by_decoding(page, labels, metric))
-    leads = over_rivals(study, "wmt_{}", ("mle", "brio"), metric="bleu_csr")
+    leads = over_rivals(page, "wmt_{}", ("mle", "brio"), metric="bleu_csr")
     page.claim("PPR leads in constrained translation", leads)
 
 # %% ../../nbs/report/ppr_tables.ipynb #97254ba5

@@ -109,15 +109,18 @@ def scale(page: Page, record: Record) -> None:
         }
         for case in record["cases"]
     }
-    same, sentences = record["server"]["same_first_hit"], record["server"]["sentences"]
     page.add(
         "### Scale",
         f"On {machine(record)}. [The notebook](../nbs/94_scale.ipynb) gives the method.",
         table("Task", rows),
         "Each case was run once. *Recall* is the share of the exact search's hits that were found.",
-        f"OpenSearch and the built-in BM25 agree on the first hit for {same:,} of {sentences:,} QQP "
-        f"sentences ({same / sentences:.1%}).",
     )
+    if record["server"]:
+        same, sentences = record["server"]["same_first_hit"], record["server"]["sentences"]
+        page.add(
+            f"OpenSearch and the built-in BM25 agree on the first hit for {same:,} of {sentences:,} QQP "
+            f"sentences ({same / sentences:.1%})."
+        )
 
 # %% ../../nbs/report/speed_tables.ipynb #ad98515d
 def serving(page: Page, record: Record) -> None:
