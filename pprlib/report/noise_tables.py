@@ -78,7 +78,7 @@ def noisy_pairs(page: Page, folder: Path) -> None:
         "busy. Scores are over 400 test rows. The first two rows are plain fine-tuning, and the *room* is "
         'the gap between them. *Sifting* is `credit="gold"`. '
         "[The notebook](../nbs/report/noise.ipynb) gives the method, and "
-        "`papermill nbs/91_figures.ipynb -p data my_data -p only 'noisy_*'` makes the records.",
+        "`-p only 'noisy_*'` reruns these alone.",
         *(table(title, way_rows(folder, task)) for task, title in TASKS.items()),
     )
     page.add(

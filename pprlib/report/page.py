@@ -123,7 +123,8 @@ def method_line(study: Study, names: Sequence[str]) -> str:
     record, settings = records[0], records[0]["settings"]
     scorer = "" if settings["utility"].startswith("bleu") else f", scored with `{settings['scorer']}`"
     unit = "rounds" if settings.get("neighbours") else "steps"
-    seeds = " or ".join(map(str, sorted({len(study.seeds(name)) for name in names} - {0})))
+    counts = sorted({len(study.seeds(name)) for name in names} - {0})
+    seeds = " or ".join(map(str, counts)) if len(counts) < 3 else f"{counts[0]} to {counts[-1]}"
     return (
         f"`{settings['model']}`{scorer}. {record['steps']} {unit} at batch size {settings['batch_size']}, "
         f"{record['data']['test']['rows']:,} {settings.get('evaluate_on', 'test')} rows, "
