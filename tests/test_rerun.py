@@ -9,14 +9,12 @@ import papermill
 import pytest
 
 from pprlib.report.jobs import Job, jobs_of, missing, run_jobs
-from pprlib.report.study import Study, make_record
+from pprlib.report.study import Study, make_record, run_notebook
 from pprlib.runs.folder import home
 
 
 def page_in(folder):
-    papermill.execute_notebook(
-        home() / "nbs/91_figures.ipynb", None, {"output_dir": str(folder)}, progress_bar=False
-    )
+    run_notebook("91_figures", {"output_dir": str(folder)})
     return (folder / "README.md").read_text(encoding="utf-8")
 
 
@@ -84,6 +82,7 @@ def test_only_what_is_asked_for_and_missing_is_made(tmp_path):
         missing(study, jobs, tmp_path)
     with pytest.raises(ValueError, match="No run is named like 'wnated'"):
         missing(study, jobs, tmp_path, "wnated")
+    assert not (tmp_path / "runs").exists()
     assert list(missing(study, jobs, tmp_path, "want*")) == ["wanted"]
     study.path("other").parent.mkdir()
     study.path("other").touch()
@@ -105,6 +104,7 @@ def test_a_finished_run_gets_its_record_without_training_again(tiny, tmp_path, m
     monkeypatch.delattr("papermill.execute_notebook")
     make_record(study, "wanted", data_folder.parent)
     assert study.path("wanted").read_text() == first
+    assert list(study.records) == ["wanted"] and len(study.records["wanted"]["examples"]) == 6
 
 
 def test_the_clones_own_studies_train_where_earlier_releases_left_their_runs():

@@ -20,8 +20,7 @@ from typing import Any
 
 from ..core.terminal import say
 from .noise import METRICS, make_noisy, make_selector, noisy_runs
-from .study import Study, make_record
-from ..runs.folder import home
+from .study import Study, make_record, run_notebook
 
 # %% ../../nbs/report/jobs.ipynb #e73650f8
 @dataclass(frozen=True)
@@ -34,17 +33,11 @@ class Job:
     variables: Mapping[str, str] = field(default_factory=dict)  # for its environment
 
 # %% ../../nbs/report/jobs.ipynb #adc2b466
-def _benchmark(notebook: str, parameters: dict[str, Any]) -> None:
-    import papermill
-
-    papermill.execute_notebook(home() / f"nbs/{notebook}.ipynb", None, parameters, progress_bar=False)
-
-
 def benchmark_jobs(study: Study, data: Path) -> dict[str, Job]:
     "The benchmarks, by their records' names."
 
     def job(notebook: str, datasets: list[str], **parameters: Any) -> Job:
-        make = partial(_benchmark, notebook, parameters | {"output_dir": str(study.folder)})
+        make = partial(run_notebook, notebook, parameters | {"output_dir": str(study.folder)})
         return Job(make, datasets, threads=2, variables={"CUDA_VISIBLE_DEVICES": ""})
 
     speed = job("92_speed", ["qqp"], dataset=str(data / "qqp"), full=True)
