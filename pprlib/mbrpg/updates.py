@@ -35,13 +35,13 @@ class RoundTrainer(MLETrainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         self.model.train()
+        self._stop_early_dropout()
         return torch.tensor(self._round(inputs["rows"]) if inputs else 0.0, device=self.args.device)
 
-    def _own_backward(self, rows: Sequence[Row], sign: int) -> Tensor:
+    def _own_backward(self, rows: Sequence[Row], sign: int, at_once: int) -> Tensor:
         tokens = sum(map(len, self._generator.targets([row["references"][0] for row in rows])))
-        own, size = own_share(rows), self.args.per_device_train_batch_size
-        total = torch.zeros((), device=self.args.device)
-        for indices in batches(own, size if self.model.training else max(size, 32)):  # 32, as in validation
+        own, total = own_share(rows), torch.zeros((), device=self.args.device)
+        for indices in batches(own, at_once):
             with self.accelerator.autocast():
                 loss = reference_nll(self._generator, [own[index] for index in indices])[0].sum() / tokens
             (sign * loss).backward()
@@ -50,9 +50,11 @@ class RoundTrainer(MLETrainer):
 
     def _backward(self, rows: Sequence[Row], less: Sequence[Row] = ()) -> float:
         "The loss of `rows`. Leaves its gradient, minus that of the loss of `less`, in every process."
-        total = self._own_backward(rows, 1)
+        size = self.args.per_device_train_batch_size
+        at_once = max(size, 32) if less else size  # a comparison with gold pairs goes as validation does
+        total = self._own_backward(rows, 1, at_once)
         if less:
-            self._own_backward(less, -1)
+            self._own_backward(less, -1, at_once)
         if process_count() > 1:
             for weight in filter(lambda weight: weight.requires_grad, self.model.parameters()):
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad

@@ -34,6 +34,7 @@ from .checkpoints import readable
 from .choosing import keeping_the_best
 from .configs import MLEConfig, own_settings
 from .model_card import model_card, write_model_card
+from .pace import PacingTrainer
 from pprlib.training.parts import (
     Plan,
     as_one_batch,
@@ -46,11 +47,11 @@ from pprlib.training.parts import (
 from .promises import check_arguments, check_whole
 from .references import pick_references
 from .rows import checked_rows
-from .settling import SettlingTrainer, fitted_generator
+from .settling import fitted_generator
 from .step import loss_of
 
 # %% ../../nbs/library/training/trainer.ipynb #b2cbac54
-class PlanningTrainer(SettlingTrainer):
+class PlanningTrainer(PacingTrainer):
     "Plans each step with `_plan`, and puts the terms' edges to the model."
 
     loss_is_scaled_for_ga = False  # so `Trainer` divides by the number of accumulated batches
@@ -95,6 +96,7 @@ class PlanningTrainer(SettlingTrainer):
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         plan = inputs["plans"]()[inputs["part"]]
+        self._stop_early_dropout()
         with self.accelerator.autocast():  # anew: weights cast while exploring are cached without gradients
             loss = through_forward(model, self.model, partial(self._loss, plan))
         check_finite(loss, self)
