@@ -64,6 +64,18 @@ def test_each_tensor_moves_in_proportion_to_its_size(build, kind):
     assert trainer.state.log_history[0]["learning_rate"] == 5e-4
 
 
+def test_exploring_goes_back_to_one_rate_and_halves_it(build):
+    trainer, rates = build(PPRTrainer, max_steps=4, mle_warmup_steps=2), []
+
+    class Watch(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **kwargs):
+            rates.append({group["lr"] for group in optimizer.param_groups})
+
+    trainer.add_callback(Watch())
+    trainer.train()
+    assert len(rates[0]) > 2 and rates[1] == rates[0] and rates[2] == {2.5e-4}
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -112,9 +124,16 @@ def test_dropout_begins_when_rows_come_round_again(build, rows, kind, more):
     assert not torch.equal(weights(3, seed=1), weights(3, seed=2))
 
 
-@pytest.mark.parametrize("stop", [3, 9])  # in the first pass, and after it
-def test_a_resumed_run_keeps_its_pace(build, tmp_path, monkeypatch, stop):
-    settings = {"max_steps": 12, "save_strategy": "steps", "save_steps": 3, "save_total_limit": None}
+@pytest.mark.parametrize("kind", [MLETrainer, PPRTrainer])
+@pytest.mark.parametrize("stop", [3, 9])  # in the first pass and the warm-up, and after them
+def test_a_resumed_run_keeps_its_pace(build, tmp_path, monkeypatch, kind, stop):
+    settings = {
+        "kind": kind,
+        "max_steps": 12,
+        "save_strategy": "steps",
+        "save_steps": 3,
+        "save_total_limit": None,
+    }
     (whole := build(**settings)).train()
     monkeypatch.setattr(pace, "NEW_TASK", 100.0)
     (resumed := build(**settings)).train(tmp_path / f"checkpoint-{stop}")

@@ -33,6 +33,7 @@ from ..runs.folder import environment
 from ..runs.inputs import Utilities
 from ..runs.settings import resolve
 from ..training.references import reference_losses
+from ..training.settling import HIGH_RATE
 from ..training.trainer import MLETrainer
 
 MINUTES, SHARE, METRICS = 2, 0.6, {"commongen": "bleu", "jfleg": "gleu"}
@@ -66,9 +67,11 @@ class LowLossTrainer(MBRPGTrainer):
         return self._train_on([row for row, loss in zip(rows, losses, strict=True) if loss <= cut])
 
 
-def trainer_for(way: str, rows: list[Row], true: list[Row], gold: list[Row], folder: str, seed: int) -> Any:
+def trainer_for(
+    way: str, rows: list[Row], true: list[Row], gold: list[Row], folder: str, **given: Any
+) -> Any:
     "The trainer of a way. `true` holds the rows that were not spoilt."
-    given: dict[str, Any] = {"minutes": MINUTES, "seed": seed, "recipe": "anchored", "save_strategy": "no"}
+    given |= {"minutes": MINUTES, "recipe": "anchored", "save_strategy": "no"}
     kind: Any = {"all": MLETrainer, "true": MLETrainer, "loss": LowLossTrainer}.get(way, MBRPGTrainer)
     if way == "loss":
         given |= {"select": False, "lookahead": 8}
@@ -100,9 +103,10 @@ def noisy_run(
     (pairs, gold), test = pairs_of(splits), some_of(splits["test"], 400)
     rows, truths = spoilt(pairs, kind, share, seed)
     true = [row for row, truth in zip(rows, truths, strict=True) if truth]
+    rate = HIGH_RATE if (kind, share) in OTHER_NOISES else None
     with TemporaryDirectory() as folder:
         start = time.perf_counter()
-        trainer = trainer_for(way, rows, true, gold, folder, seed)
+        trainer = trainer_for(way, rows, true, gold, folder, seed=seed, learning_rate=rate)
         trainer.remove_callback(PrinterCallback)
         trainer.args.minutes -= (time.perf_counter() - start) / 60
         trainer.train()

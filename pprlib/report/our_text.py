@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['TIMED', 'ON_A_GPU', 'BENCHMARKS', 'on_four_tasks', 'on_the_outputs', 'on_captions', 'on_noisy_pairs',
-           'on_time_to_score', 'on_benchmarks']
+           'on_time_to_score', 'on_trl', 'on_the_gpu', 'on_benchmarks']
 
 # %% ../../nbs/report/our_text.ipynb #4b9076a8
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from . import noise_tables, peer_tables, speed, tasks
 from .gpu import on_a_gpu
@@ -128,6 +128,34 @@ def on_time_to_score(page: Page) -> None:
         "loading and testing, took 13 minutes."
     )
 
+# %% ../../nbs/report/our_text.ipynb #f8770d64
+def on_trl(page: Page, record: Record) -> None:
+    "The benchmark beside TRL."
+    peer_tables.beside_trl(page, record)
+    page.remark(
+        "TRL is fastest with all its samples at once. With a few at a time it is a little slower, and "
+        "needs no more memory than we do.",
+        "PPR passes TRL's final reward while it is still in its warm-up, so that lead comes from the "
+        "references. Our GRPO gives TRL's weights when it is fed TRL's samples, and its own runs differ "
+        "by several points. TRL's one run is above all of them, and one run can't show whether that is "
+        "luck. In the race our GRPO learnt to copy its input, and its budget ended it early.",
+        "A language model read 30 outputs of each. PPR mends the most errors, and garbles or changes the "
+        "meaning of 5 sentences. TRL, which leaves about half as they were, does so in 1.",
+    )
+
+
+def on_the_gpu(page: Page, records: Sequence[Record]) -> None:
+    "The benchmarks and the run of `ON_A_GPU`."
+    on_a_gpu(page, *records)
+    page.remark(
+        "A language model read 30 of those outputs, and 12 lose or bend a fact.",
+        "The gains are smaller than on a CPU, since models this small leave a GPU waiting for Python. "
+        "For the same reason bf16 gains little. Our lead over TRL comes from [replaying the "
+        "search](../nbs/fast/14_steady.ipynb). TRL sampled with `generate`, as it does by default. It "
+        "can use vLLM instead, which is made to be faster, and which we have not timed. Neither library "
+        "had kernels from the Hub. On another machine with the same GPU, TRL was 15% quicker.",
+    )
+
 # %% ../../nbs/report/our_text.ipynb #1bed8fcd
 ON_A_GPU = ("speed_gpu", "beside_trl_gpu", "asset_gpu")  # the last is a run's results.json
 BENCHMARKS = ("speed", "limit", "limit_xeon", "scale", "beside_trl", "serving", *ON_A_GPU)
@@ -151,27 +179,9 @@ def on_benchmarks(page: Page, benchmarks: Mapping[str, Record]) -> None:
             "On the Xeon, our step was timed without keeping its freed memory, so a rerun may gain a little."
         )
     if "beside_trl" in benchmarks:
-        peer_tables.beside_trl(page, benchmarks["beside_trl"])
-        page.remark(
-            "TRL is fastest with all its samples at once. With a few at a time it is a little slower, and "
-            "needs no more memory than we do.",
-            "PPR passes TRL's final reward while it is still in its warm-up, so that lead comes from the "
-            "references. Our GRPO gives TRL's weights when it is fed TRL's samples, and its own runs differ "
-            "by several points. TRL's one run is above all of them, and one run can't show whether that is "
-            "luck. In the race our GRPO learnt to copy its input, and its budget ended it early.",
-            "A language model read 30 outputs of each. PPR mends the most errors, and garbles or changes the "
-            "meaning of 5 sentences. TRL, which leaves about half as they were, does so in 1.",
-        )
+        on_trl(page, benchmarks["beside_trl"])
     if set(ON_A_GPU) <= set(benchmarks):
-        on_a_gpu(page, *(benchmarks[name] for name in ON_A_GPU))
-        page.remark(
-            "A language model read 30 of those outputs, and 12 lose or bend a fact.",
-            "The gains are smaller than on a CPU, since models this small leave a GPU waiting for Python. "
-            "For the same reason bf16 gains little. Our lead over TRL comes from [replaying the "
-            "search](../nbs/fast/14_steady.ipynb). TRL sampled with `generate`, as it does by default. It "
-            "can use vLLM instead, which is made to be faster, and which we have not timed. Neither library "
-            "had kernels from the Hub. On another machine with the same GPU, TRL was 15% quicker.",
-        )
+        on_the_gpu(page, [benchmarks[name] for name in ON_A_GPU])
     if "serving" in benchmarks:
         speed.serving(page, benchmarks["serving"])
     if "scale" in benchmarks:

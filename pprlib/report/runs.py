@@ -202,7 +202,7 @@ def task_runs(preset: str) -> Runs:
             runs |= {f"default_mscoco_{method}_seed{n}": asked | {"seed": n} for n in range(6, 12)}
         runs |= with_seeds("half_time_asset_ppr", runs["task_asset_ppr"] | {"minutes": 8}, 3)
         runs |= with_seeds("two_cores_asset_ppr", {"method": "ppr", "dataset": "asset", "utility": "sari"}, 3)
-        for run in ("commongen_mle", "commongen_ppr", "wmt16_en_ro_mle", "wmt16_en_ro_ppr"):
+        for run in ("wmt16_en_ro_mle", "wmt16_en_ro_ppr"):
             runs[f"long_{run}"] = runs[f"task_{run}"] | {"minutes": 40}
     return runs
 

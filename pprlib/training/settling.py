@@ -8,6 +8,7 @@ __all__ = ['HIGH_RATE', 'fitted_generator', 'SettlingTrainer']
 # %% ../../nbs/library/training/settling.ipynb #4fa2bde1
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,15 +92,14 @@ class SettlingTrainer(ResumingTrainer):
         gentler = args.recipe != "paper" and "learning_rate" in args.left_open and args.explores
         if self.lr_scheduler is None and (ours or self._budget):  # type: ignore[has-type]
 
-            def factor(step: int) -> float:
+            def factor(scale: float, step: int) -> float:
                 total = self._budget.steps if self._budget else num_training_steps
                 warmup = args.warmup_of(total)
-                return rate_factor(step, warmup, total) * (0.5 if gentler and step >= warmup else 1)
+                return rate_factor(step, warmup, total) * (0.5 / scale if gentler and step >= warmup else 1)
 
-            self.lr_scheduler, self._created_lr_scheduler = (
-                LambdaLR(optimizer or self.optimizer, factor),
-                True,
-            )
+            optimizer = optimizer or self.optimizer
+            factors: list[Any] = [partial(factor, group.get("scale", 1)) for group in optimizer.param_groups]
+            self.lr_scheduler, self._created_lr_scheduler = LambdaLR(optimizer, factors), True
         return super().create_scheduler(num_training_steps, optimizer)
 
     def _save_more(self, folder: Path) -> dict[str, Any]:
