@@ -71,11 +71,13 @@ def other_noise_rows(folder: Path) -> dict[str, dict[str, Any]]:
 # %% ../../nbs/report/noise_tables.ipynb #62ee12fb
 def noisy_pairs(page: Page, folder: Path) -> None:
     "Each task's runs, those on other noise, and what the selector keeps."
+    machines = [machine(seeds_of(folder, f"noisy_{task}_all")[0]) for task in TASKS]
     page.add(
         "## Noisy pairs",
         "Six in ten training pairs get another row's reference, and 64 pairs are known to be true. T5-small "
-        f"has two minutes on {machine(seeds_of(folder, 'noisy_commongen_all')[0])}, while the other core is "
-        "busy. Scores are over 400 test rows. The first two rows are plain fine-tuning, and the *room* is "
+        f"has two minutes while the other core is busy: CommonGen on {machines[0]}, and JFLEG on "
+        f"{machines[1]}. Scores are over 400 test rows. The first two rows are plain fine-tuning, and the "
+        "*room* is "
         'the gap between them. *Sifting* is `credit="gold"`. '
         "[The notebook](../nbs/report/noise.ipynb) gives the method, and "
         "`-p only 'noisy_*'` reruns these alone.",
@@ -83,8 +85,9 @@ def noisy_pairs(page: Page, folder: Path) -> None:
     )
     page.add(
         "Other noise on CommonGen, in BLEU. A pair that is *cut short* has the first half of its reference, "
-        "and a *copied* one has its source. These runs had the same two minutes on "
-        f"{machine(seeds_of(folder, other_name('copied', 0.6, 'all'))[0])}, and compare only with each "
+        "and a *copied* one has its source. These runs had one learning rate, without [the quicker "
+        "pace](#the-pace-for-a-new-task), and two minutes on "
+        f"{machine(seeds_of(folder, other_name('copied', 0.6, 'all'))[0])}. They compare only with each "
         "other. A lead is ± twice its standard error over seeds.",
         table("Noise", other_noise_rows(folder)),
     )

@@ -71,6 +71,7 @@ def page_of(study: Study, left: Collection[str]) -> Page:
         our_text.on_four_tasks(page)
         our_text.on_the_outputs(page)
     if study.preset == "cpu":
+        our_text.on_pace(page)
         our_text.on_captions(page)
         our_text.on_noisy_pairs(page, left)
         our_text.on_time_to_score(page)

@@ -13,6 +13,7 @@ from typing import Any
 
 from . import authors, beyond, ppr
 from .study import Study
+from ..training.settling import HIGH_RATE
 
 Runs = dict[str, dict[str, Any]]
 QQP, MSCOCO = ({"dataset": name, "utility": "bert_ibleu"} for name in ("qqp", "mscoco"))
@@ -202,6 +203,7 @@ def task_runs(preset: str) -> Runs:
             runs |= {f"default_mscoco_{method}_seed{n}": asked | {"seed": n} for n in range(6, 12)}
         runs |= with_seeds("half_time_asset_ppr", runs["task_asset_ppr"] | {"minutes": 8}, 3)
         runs |= with_seeds("two_cores_asset_ppr", {"method": "ppr", "dataset": "asset", "utility": "sari"}, 3)
+        runs["one_rate_commongen_mle"] = runs["task_commongen_mle"] | {"learning_rate": HIGH_RATE}
         for run in ("wmt16_en_ro_mle", "wmt16_en_ro_ppr"):
             runs[f"long_{run}"] = runs[f"task_{run}"] | {"minutes": 40}
     return runs

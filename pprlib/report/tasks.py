@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TITLES', 'METRICS', 'paired_lead', 'one_seed_leads', 'over_seeds', 'corpus_scores', 'four_tasks', 'simplified',
-           'task_headlines', 'kept_validation', 'time_to_score', 'on_captions']
+           'task_headlines', 'on_pace', 'kept_validation', 'time_to_score', 'on_captions']
 
 # %% ../../nbs/report/task_tables.ipynb #26430544
 from collections.abc import Mapping
@@ -64,11 +64,11 @@ def corpus_scores(study: Study, name: str) -> str:
     return ", ".join(f"{title} {cell(values)}" for title, values in found.items() if values)
 
 # %% ../../nbs/report/task_tables.ipynb #6cbe669a
-def _row(study: Study, group: str, name: str) -> dict[str, Any]:
+def _row(study: Study, name: str, leader: str, whose: str = "PPR's") -> dict[str, Any]:
     return {
         "Corpus figure": corpus_scores(study, name),
         "Utility": study.values(name, "after", "utility"),
-        "PPR's lead in utility": paired_lead(study, f"{group}_ppr", name),
+        f"{whose} lead in utility": paired_lead(study, leader, name),
         "Loops, %": study.values(name, "after", "loop_rate"),
         "Length, % of source": study.values(name, "after", "length_ratio"),
         "Steps": ", ".join(str(record["steps"]) for record in study.seeds(name)),
@@ -84,7 +84,9 @@ def _one_budget(page: Page, group: str) -> None:
             f"on {machine(first)}, and {first['data']['test']['rows']:,} test rows."
         )
     labels = methods_of(page.study, group)
-    page.add(table("Method", {label: _row(page.study, group, name) for name, label in labels.items()}))
+    page.add(
+        table("Method", {label: _row(page.study, name, f"{group}_ppr") for name, label in labels.items()})
+    )
     page.add(*over_seeds(page.study, group))
 
 
@@ -118,6 +120,21 @@ def task_headlines(study: Study) -> Mapping[str, Mapping[str, str]]:
         for task, title in TITLES.items()
         if study.seeds(f"task_{task}_ppr")
     }
+
+# %% ../../nbs/report/task_tables.ipynb #a55ccc17
+def on_pace(page: Page) -> None:
+    "Fine-tuning on CommonGen, with the quicker pace and without."
+    names = {"One rate, with dropout": "one_rate_commongen_mle", "The default": "task_commongen_mle"}
+    rows = {
+        title: _row(page.study, name, "task_commongen_mle", "The default's") for title, name in names.items()
+    }
+    page.add(
+        "### The pace for a new task",
+        "Of the four tasks only CommonGen is new to T5-small, so only there does the recipe "
+        "[quicken its pace](../nbs/library/training/pace.ipynb). This is plain fine-tuning as in that "
+        "table, with the quicker pace and with `-p learning_rate 0.0005`, which turns it off.",
+        table("Fine-tuning", rows),
+    )
 
 # %% ../../nbs/report/task_tables.ipynb #962ecab1
 def kept_validation(record: Mapping[str, Any], figure: str) -> float:
