@@ -77,8 +77,7 @@ def noisy_pairs(page: Page, folder: Path) -> None:
         "Six in ten training pairs get another row's reference, and 64 pairs are known to be true. T5-small "
         f"has two minutes while the other core is busy: CommonGen on {machines[0]}, and JFLEG on "
         f"{machines[1]}. Scores are over 400 test rows. The first two rows are plain fine-tuning, and the "
-        "*room* is "
-        'the gap between them. *Sifting* is `credit="gold"`. '
+        '*room* is the gap between them. *Sifting* is `credit="gold"`. '
         "[The notebook](../nbs/report/noise.ipynb) gives the method, and "
         "`-p only 'noisy_*'` reruns these alone.",
         *(table(title, way_rows(folder, task)) for task, title in TASKS.items()),

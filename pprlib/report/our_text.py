@@ -35,36 +35,34 @@ def on_the_outputs(page: Page) -> None:
     page.add("### Reading the outputs")
     page.remark(
         "A language model read 30 random outputs of each method's first seed on each task.\n\n"
-        "- **ASSET.** 7 of PPR's bend a fact, and 1 more loses one. On other rows, 10 of BRIO's do one "
-        "or the other, and 5 of fine-tuning's, which edits less.\n"
-        "- **JFLEG.** 7 of PPR's change or lose some meaning, against 6 of BRIO's and 2 of "
-        "fine-tuning's. In a blind reading of the second seed, so do 6 of PPR's 30 and 3 of fine-tuning's. "
-        "Many leave an error in place, with any method.\n"
-        "- **CommonGen.** 23 of PPR's make no sense or say something twice, and so do most of the "
-        "baselines'. In a blind reading of the other two seeds, so do 43 of PPR's 60 and 45 of "
-        "fine-tuning's. Over all test rows and seeds, 70% of PPR's outputs repeat a word, 64% of "
-        "fine-tuning's, 44% of BRIO's, and a third of the references. Every PPR run warns of it.\n"
+        "- **ASSET.** 7 of PPR's bend a fact, and 1 more loses one. On other rows, 10 of BRIO's do one or "
+        "the other, and 5 of fine-tuning's, which edits less.\n"
+        "- **JFLEG.** 7 of PPR's change or lose some meaning, against 6 of BRIO's and 2 of fine-tuning's. "
+        "In a blind reading of the second seed, so do 6 of PPR's 30 and 3 of fine-tuning's. Many leave an "
+        "error in place, with any method.\n"
+        "- **CommonGen.** In a blind reading, 16 of PPR's make no sense or say something twice, 12 of "
+        "fine-tuning's and 21 of BRIO's. With the other two seeds, so do 29 of PPR's 60 and 35 of "
+        "fine-tuning's. Over all test rows and seeds, 46% of PPR's outputs repeat a word, 55% of "
+        "fine-tuning's, 62% of BRIO's, and a third of the references.\n"
         "- **Constrained translation.** 17 of PPR's lose or bend a fact, or are garbled, and as many of "
         "BRIO's. On other rows, so do 11 of fine-tuning's, and 12 of a second PPR run, which has no record "
-        "here. In a blind comparison of those two on 70 rows, it preferred fine-tuning's in 14 and PPR's "
-        "in 9. In a blind reading of the other two seeds, 27 of PPR's 60 have such a fault, and 23 of "
+        "here. In a blind comparison of those two on 70 rows, it preferred fine-tuning's in 14 and PPR's in "
+        "9. In a blind reading of the other two seeds, 27 of PPR's 60 have such a fault, and 23 of "
         "fine-tuning's. So PPR's higher score does not show that its translations are better."
     )
     page.remark(
-        "Those are the runs of 16 minutes. It read 30 rows of each 40-minute pair too, without knowing which "
-        "method wrote what. **On CommonGen, the longer PPR run writes worse text:** 28 of its outputs make "
-        "no sense or say something twice, and 20 of fine-tuning's. "
-        "In translation, 10 of PPR's lose or bend a fact, or are garbled, and 11 of fine-tuning's. "
-        "Both drop the capitals Ș and Ț, which T5 has no tokens for."
+        "Those are the runs of 16 minutes. It read 30 rows of the 40-minute translations too, without "
+        "knowing which method wrote what. 10 of PPR's lose or bend a fact, or are garbled, and 11 of "
+        "fine-tuning's. Both drop the capitals Ș and Ț, which T5 has no tokens for."
     )
     page.remark(
-        "On CommonGen, all of PPR's lead at 16 minutes comes from one seed of three. With the others it is "
-        "level with fine-tuning. In translation, two seeds were added after the first showed no clear lead. "
-        "At 40 minutes, with one seed, PPR has no clear lead on either task. Fine-tuning's best "
-        "checkpoint was its last even then, so how they compare once it levels off is unknown. "
-        "The other core was idle for about half of fine-tuning's first 16-minute run on CommonGen. "
-        "At the end of the warm-up, the 16-minute runs in translation and JFLEG's second seed validated its "
-        "mean weights. The other PPR and BRIO runs validated its last weights, so a rerun may keep that "
+        "On CommonGen, each of PPR's three seeds is ahead of each of fine-tuning's, but by too little to "
+        "rule out the choice of test rows. Those runs had a faster machine than the other tasks. In "
+        "translation, two seeds were added after the first showed no clear lead. At 40 minutes, with one "
+        "seed, PPR has no clear lead there. Fine-tuning's best checkpoint was its last, there and on "
+        "CommonGen, so how they compare once it levels off is unknown. At the end of the warm-up, the "
+        "16-minute runs on CommonGen, those in translation and JFLEG's second seed validated its mean "
+        "weights. The other PPR and BRIO runs validated its last weights, so a rerun may keep that "
         "checkpoint where they didn't."
     )
     page.remark(
@@ -77,14 +75,21 @@ def on_the_outputs(page: Page) -> None:
 def on_pace(page: Page) -> None:
     "What the quicker pace gains."
     tasks.on_pace(page)
+    page.remark(
+        "The gain is in coverage, and not in BLEU. The run with one rate has one seed, and took a quarter "
+        "fewer steps. Dropout's cost explains only part of that, so the machine may have been slower then. "
+        "In a blind reading of 30 rows, a language model found 23 of its outputs senseless or repetitive, "
+        "and 12 of the default's first seed. The default's other seeds had 20 and 15, on other rows."
+    )
 
 
 def on_captions(page: Page) -> None:
     "The default recipe's methods beside each other."
     tasks.on_captions(page)
     page.remark(
-        "Here PPR is behind both BRIO and MRT. A language model read four outputs of each run. Every method "
-        "cuts the captions short, and bends a fact or makes no sense in a third to a half of them."
+        "Here PPR is about a point behind BRIO and MRT. A language model read four outputs of each run. "
+        "Every method cuts the captions short, and bends a fact or makes no sense in a third to two thirds "
+        "of them."
     )
 
 # %% ../../nbs/report/our_text.ipynb #04b58b7d
@@ -97,8 +102,8 @@ def on_noisy_pairs(page: Page, left: Collection[str]) -> None:
     page.remark(
         "With 60% mismatched, sifting gets back most of the room, and planning less, since it spends most of "
         "its time on trials. "
-        "Differences of a point or so are within the spread over seeds. A language model read 30 outputs of "
-        "sifting's first seed. On CommonGen, 25 make no sense or say something twice: two minutes show the "
+        "Differences of a point or two are within the spread over seeds. A language model read 30 outputs of "
+        "sifting's first seed. On CommonGen, 24 make no sense or say something twice: two minutes show the "
         "order of the ways, and don't make a model to use. On JFLEG, 3 change the meaning, and many leave an "
         "error in place.",
         "Dropping high losses fails on copied pairs, which are the easiest to learn: with 60% of them, its "

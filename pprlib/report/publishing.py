@@ -56,9 +56,8 @@ def opening(study: Study) -> list[str]:
         front[1:1] = [
             "What the default recipe gains over fine-tuning in the same time:",
             table("Task", tasks.task_headlines(study), "---"),
-            "The intervals leave out the luck of the "
-            f"seed{', which counts on CommonGen' * study.published}. [Four tasks](#four-tasks) has the "
-            "details. Then come [noisy pairs](#noisy-pairs), [speed](#speed), and [the papers' "
+            "The intervals leave out the luck of the seed. [Four tasks](#four-tasks) has the details. Then "
+            "come [noisy pairs](#noisy-pairs), [speed](#speed), and [the papers' "
             "claims](#the-papers-claims) with their tables.",
         ]
     return front
