@@ -1651,6 +1651,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                               'pprlib/training/pace.py'),
                                       'pprlib.training.pace.PacingTrainer._save_more': ( 'library/training/pace.html#pacingtrainer._save_more',
                                                                                          'pprlib/training/pace.py'),
+                                      'pprlib.training.pace.PacingTrainer._stop_dropout': ( 'library/training/pace.html#pacingtrainer._stop_dropout',
+                                                                                            'pprlib/training/pace.py'),
                                       'pprlib.training.pace.PacingTrainer._stop_early_dropout': ( 'library/training/pace.html#pacingtrainer._stop_early_dropout',
                                                                                                   'pprlib/training/pace.py'),
                                       'pprlib.training.pace.PacingTrainer._take_up': ( 'library/training/pace.html#pacingtrainer._take_up',

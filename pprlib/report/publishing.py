@@ -52,10 +52,10 @@ def opening(study: Study) -> list[str]:
         + f" -p preset {study.preset}" * (study.preset != "cpu")
         + " > figures.ipynb\n```",
     ]
-    if study.preset == "cpu" and tasks.task_headlines(study):
+    if study.preset == "cpu" and (gains := tasks.task_headlines(study)):
         front[1:1] = [
             "What the default recipe gains over fine-tuning in the same time:",
-            table("Task", tasks.task_headlines(study), "---"),
+            table("Task", gains, "---"),
             "The intervals leave out the luck of the seed. [Four tasks](#four-tasks) has the details. Then "
             "come [noisy pairs](#noisy-pairs), [speed](#speed), and [the papers' "
             "claims](#the-papers-claims) with their tables.",

@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 
 from ..core.checks import notice
-from ..core.pretrained import stop_dropout
 from ..generation.batches import Batch
 from ..generation.conventions import conventions
 from ..losses.edges import Group, Term
@@ -157,8 +156,8 @@ class AnchoredTrainer(WarmingTrainer):
 
     def _loss(self, plan: Plan) -> Tensor:
         args, explores = self.args, bool(plan.groups[0].candidates)
-        if args.recipe != "paper" and explores and not args.activation_checkpointing:
-            stop_dropout(self.model)
+        if args.recipe != "paper" and explores:
+            self._stop_dropout()
         if self._anchor is None or not explores:
             return super()._loss(plan)
         loss, kl = loss_and_divergence(self._generator, plan.batch, plan.groups, plan.terms, self._anchor)

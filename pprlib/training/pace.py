@@ -87,9 +87,13 @@ class PacingTrainer(SettlingTrainer):
             scale_rates(optimizer, {weight: self._scales[name] for name, weight in weights})
         return optimizer
 
-    def _stop_early_dropout(self) -> None:
-        if self._scales and (self.state.epoch or 0) < 1 and not self.args.activation_checkpointing:
+    def _stop_dropout(self) -> None:
+        if not self.args.activation_checkpointing:
             stop_dropout(self.model)
+
+    def _stop_early_dropout(self) -> None:
+        if self._scales and (self.state.epoch or 0) < 1:
+            self._stop_dropout()
 
     def _save_more(self, folder: Path) -> dict[str, Any]:
         return super()._save_more(folder) | {"rate_scales": self._scales}
