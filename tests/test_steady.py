@@ -36,7 +36,8 @@ def test_beams_are_those_of_generate(model, device, as_on_a_gpu, beams, limits):
     as_on_a_gpu()
     asked = (model.to(device), *uneven_batch(device=device), beams, limits)
     found, expected = search.beam_search(*asked), plain.beam_search(*asked)
-    assert [own[:5] for own in found] == [own[:5] for own in expected]
+    most = beams if device == "cpu" else 5  # a GPU's rounding may swap near ties further down
+    assert [own[:most] for own in found] == [own[:most] for own in expected]
 
 
 def test_samples_are_those_of_a_cpu(model, device, as_on_a_gpu):
