@@ -41,9 +41,10 @@ def on_the_outputs(page: Page) -> None:
         "In a blind reading of the second seed, so do 6 of PPR's 30 and 3 of fine-tuning's. Many leave an "
         "error in place, with any method.\n"
         "- **CommonGen.** In a blind reading, 16 of PPR's make no sense or say something twice, 12 of "
-        "fine-tuning's and 21 of BRIO's. With the other two seeds, so do 29 of PPR's 60 and 35 of "
-        "fine-tuning's. Over all test rows and seeds, 46% of PPR's outputs repeat a word, 55% of "
-        "fine-tuning's, 62% of BRIO's, and a third of the references.\n"
+        "fine-tuning's and 21 of BRIO's. Over all six seeds, so do 101 of PPR's 180 and 93 of "
+        "fine-tuning's, not always on the same rows. Over all test rows and seeds, 52% of PPR's outputs "
+        "repeat a word, 54% of fine-tuning's, 62% of BRIO's, and a third of the references. For three of "
+        "PPR's seeds, the run itself warns of that.\n"
         "- **Constrained translation.** 17 of PPR's lose or bend a fact, or are garbled, and as many of "
         "BRIO's. On other rows, so do 11 of fine-tuning's, and 12 of a second PPR run, which has no record "
         "here. In a blind comparison of those two on 70 rows, it preferred fine-tuning's in 14 and PPR's in "
@@ -56,8 +57,8 @@ def on_the_outputs(page: Page) -> None:
         "fine-tuning's. Both drop the capitals Ș and Ț, which T5 has no tokens for."
     )
     page.remark(
-        "On CommonGen, each of PPR's three seeds is ahead of each of fine-tuning's, but by too little to "
-        "rule out the choice of test rows. Those runs had a faster machine than the other tasks. In "
+        "On CommonGen, PPR's lead is in coverage, and not in BLEU. Three seeds were added after the first "
+        "three showed no clear lead. Those runs had a faster machine than the other tasks. In "
         "translation, two seeds were added after the first showed no clear lead. At 40 minutes, with one "
         "seed, PPR has no clear lead there. Fine-tuning's best checkpoint was its last, there and on "
         "CommonGen, so how they compare once it levels off is unknown. At the end of the warm-up, the "
@@ -76,10 +77,9 @@ def on_pace(page: Page) -> None:
     "What the quicker pace gains."
     tasks.on_pace(page)
     page.remark(
-        "The gain is in coverage, and not in BLEU. The run with one rate has one seed, and took a quarter "
-        "fewer steps. Dropout's cost explains only part of that, so the machine may have been slower then. "
-        "In a blind reading of 30 rows, a language model found 23 of its outputs senseless or repetitive, "
-        "and 12 of the default's first seed. The default's other seeds had 20 and 15, on other rows."
+        "The gain is in coverage, and not in BLEU. The run with one rate has one seed. In a blind reading of "
+        "30 rows, a language model found 18 of its outputs senseless or repetitive, and 17 of the default's "
+        "fourth seed."
     )
 
 

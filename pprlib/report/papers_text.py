@@ -118,8 +118,8 @@ def on_mbrpg(page: Page) -> None:
         "With one reward for a whole batch, the AUC varies widely between runs, and over twelve seeds it is "
         "no better than chance. [A selector that learns from noise does the "
         "same](../nbs/51_selector.ipynb). Those two rows got nine more seeds after the first three were "
-        "seen, and LTSL five. A language model read a few outputs of each new run: most are copies or small "
-        "edits, and a few ask something else."
+        "seen, LTSL five, and training on every pair two. A language model read a few outputs of each new "
+        "run: most are copies or small edits, and a few ask something else."
     )
     page.add(
         "The claim about scaling is tested on BLEU-2, since the paper's own BLEU-4 is higher without it."

@@ -28,6 +28,8 @@ MORE_SEEDS = {  # for the runs on which a close claim turns
     **dict.fromkeys(["weak_qqp_mbrpg", "weak_qqp_no_scaling"], 12),
     **dict.fromkeys(["bip_ppr", "bip_brio"], 10),
     "weak_qqp_ltsl": 8,
+    **dict.fromkeys(["task_commongen_mle", "task_commongen_ppr"], 6),
+    "weak_qqp_ws": 5,
 }
 
 
