@@ -33,8 +33,8 @@ from ..metrics.weighted import combined
 from .checkpoints import readable
 from .choosing import keeping_the_best
 from .configs import MLEConfig, own_settings
+from .freezing import FreezingTrainer
 from .model_card import model_card, write_model_card
-from .pace import PacingTrainer
 from pprlib.training.parts import (
     Plan,
     as_one_batch,
@@ -51,7 +51,7 @@ from .settling import fitted_generator
 from .step import loss_of
 
 # %% ../../nbs/library/training/trainer.ipynb #b2cbac54
-class PlanningTrainer(PacingTrainer):
+class PlanningTrainer(FreezingTrainer):
     "Plans each step with `_plan`, and puts the terms' edges to the model."
 
     loss_is_scaled_for_ga = False  # so `Trainer` divides by the number of accumulated batches
