@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from tiny import QUIET, share_of_a, tiny_model, tiny_tokenizer
+from tiny import QUIET, huge_model, share_of_a, tiny_tokenizer
 from transformers import TrainerCallback
 
 from pprlib import GRPOTrainer, MBRPGTrainer, MLETrainer, PPRTrainer
@@ -12,18 +12,6 @@ from pprlib.training import freezing, pace
 from pprlib.training.checkpoints import SEAL
 
 SAVING = {"max_steps": 8, "save_strategy": "steps", "save_steps": 2, "save_total_limit": None}
-
-
-def huge_model(tied=True, size=20.0):
-    """With embeddings as large as a pretrained T5's, and logits of the usual size."""
-    model = tiny_model("t5", sharp=False, dropout=0.1)
-    if not tied:  # as in Flan-T5
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
-    with torch.no_grad():
-        model.get_input_embeddings().weight.normal_(std=size)
-        if tied:
-            model.decoder.final_layer_norm.weight.div_(size)
-    return model
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import in_processes
 import pytest
 import torch
-from tiny import flags
+from safetensors.torch import load_file
+from tiny import flags, huge_model
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -46,6 +48,23 @@ def test_a_whole_run_under_accelerate_launch(tiny, tmp_path):
     )
     assert done.returncode == 0 and done.stderr.count("Saved in") == 1, done.stderr
     assert json.loads((tmp_path / "run/results.json").read_text())["processes"] == 2
+
+
+FROZEN = """
+import sys, in_processes, pprlib, tiny
+args = pprlib.PPRConfig(sys.argv[1], max_steps=3, mle_warmup_steps=0, use_cpu=True, **tiny.QUIET)
+given = {"train_dataset": in_processes.ROWS, "processing_class": tiny.tiny_tokenizer()}
+trainer = pprlib.PPRTrainer(tiny.huge_model(), args, utility=tiny.share_of_a, **given)
+trainer.train()
+trainer.save_model()
+"""
+
+
+def test_two_processes_train_all_but_the_frozen_embeddings(tmp_path):
+    script = ["--no-python", sys.executable, "-c", FROZEN, tmp_path]
+    subprocess.run([sys.executable, *TORCHRUN, *script], check=True, timeout=400, cwd=Path(__file__).parent)
+    start, end = huge_model().state_dict(), load_file(tmp_path / "model.safetensors")
+    assert [name for name in end if torch.equal(end[name], start[name])] == ["shared.weight"]
 
 
 SLOW_FIRST = """

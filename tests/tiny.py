@@ -74,6 +74,18 @@ def tiny_model(family, seed=0, vocab_size=None, sharp=True, dropout=0.0, d_model
     return model
 
 
+def huge_model(tied=True, size=20.0):
+    """A T5 with embeddings as large as a pretrained one's, and logits of the usual size."""
+    model = tiny_model("t5", sharp=False, dropout=0.1)
+    if not tied:  # as in Flan-T5
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    with torch.no_grad():
+        model.get_input_embeddings().weight.normal_(std=size)
+        if tied:
+            model.decoder.final_layer_norm.weight.div_(size)
+    return model
+
+
 TEMPLATE = (
     "{% for m in messages %}<s> {{ {'system': 'p', 'user': 'q', 'assistant': 'o'}[m.role] }} : "
     "{{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}<s> o : {% endif %}"
