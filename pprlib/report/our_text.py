@@ -28,6 +28,11 @@ def on_four_tasks(page: Page) -> None:
         "[The commands](runs.md) are those named `task_` and `long_`.",
     )
     tasks.four_tasks(page)
+    page.remark(
+        "The recorded runs on this page trained T5's embeddings. Except on a task that is new to the model, "
+        "the default recipe [freezes them](../nbs/library/training/freezing.ipynb), so a rerun fits a few "
+        "more steps into its minutes."
+    )
 
 # %% ../../nbs/report/our_text.ipynb #cfa29557
 def on_the_outputs(page: Page) -> None:

@@ -28,8 +28,8 @@ def on_main_tables(page: Page) -> None:
     page.remark(
         "With T5 on QQP, the higher score goes with the worse text. A language model read five or six "
         "outputs of each seed after the third. MLE's are copies or small edits. PPR's and BRIO's often drop "
-        "or double a word, and most of MRT's repeat themselves or ask something else. PPR's five best seeds "
-        "of sixteen are the five that repeat a word most, in over half of their outputs."
+        "or double a word, and most of MRT's repeat themselves or ask something else. PPR's six best seeds "
+        "of 22 are the six that repeat a word most, in over half of their outputs."
     )
     page.remark(
         "With BART on QQP, PPR goes one of two ways. Its three best seeds repeat a word in nearly every "
@@ -171,7 +171,7 @@ def on_time_and_quality(page: Page) -> None:
     page.add("### Score against training time", "One seed of each of [the runs of T5 on QQP](#t5-on-qqp).")
     beyond.against_time(page)
     page.remark(
-        "PPR is ahead in the time that all share. But its seed is the best of its sixteen on the test rows, "
+        "PPR is ahead in the time that all share. But its seed is the best of its 22 on the test rows, "
         "and BRIO's the worst."
     )
     if page.study.preset == "cpu":
@@ -253,5 +253,7 @@ def on_the_papers(page: Page) -> None:
         "its leads are above that. Claims that name no model or data are about T5 on QQP, and the "
         "ablation's about T5 on MSCOCO. The paper's lead, where its tables give one, has its own scorer and "
         "budget, and no part in the verdict. The last column is how many seeds of each run would decide an "
-        "open claim, if its leads stayed as they are. [The rule is code](../nbs/report/page.ipynb).",
+        "open claim, if its leads stayed as they are. Close claims got more seeds after a look at the first "
+        "ones, so a narrow verdict is less sure than its interval says. "
+        "[The rule is code](../nbs/report/page.ipynb).",
     ]
