@@ -21,14 +21,18 @@ from typing import Any, NoReturn
 from .core.records import read_record
 from .core.terminal import harmless, notices_shown
 from .runs.settings import NAMES, Settings, resolve
+lazy from .runs import comparing, report, results
+lazy from .runs.data import notice_seen
+lazy from .runs.rewriting import rewrite_file
+lazy from .runs.run import Run
+lazy from .runs.run import train as train_run
+lazy from .training.trained import model_folder
 
 # %% ../nbs/library/runs/command_line.ipynb #45fb4a29
 def _finish(settings: Settings, training: bool) -> None:
-    from pprlib.runs import report, results, run
-
-    ongoing = run.Run(settings, training)
+    ongoing = Run(settings, training)
     if training:
-        run.train(ongoing)
+        train_run(ongoing)
     if ongoing.is_main:
         results.evaluate(ongoing)
         if ongoing.claim is not None:
@@ -46,9 +50,6 @@ _SCORING = ("utility", "scorer", "scorer_layer", "language_model", "tokenize", "
 
 def evaluate(run: str, **parameters: Any) -> None:
     "Score a run's model on a data set. With --output-dir, save the result for compare."
-    from pprlib.runs.data import notice_seen
-    from pprlib.training.trained import model_folder
-
     model, record = model_folder(run), Path(run).expanduser() / "results.json"
     recorded = read_record(record)["settings"] if record.is_file() else {}
     given = {name: value for name, value in parameters.items() if value is not None}
@@ -67,15 +68,11 @@ def evaluate(run: str, **parameters: Any) -> None:
 # %% ../nbs/library/runs/command_line.ipynb #37a56dea
 def generate(run: str, file: str | None, output: Path | None, num_beams: int, **reading: Any) -> None:
     "Rewrite each sentence of a file, or of standard input."
-    from pprlib.runs.rewriting import rewrite_file
-
     rewrite_file(run, file, output, num_beams, **reading)
 
 
 def compare(runs: Sequence[str]) -> None:
     "Compare runs with the first, with paired bootstrap intervals."
-    from pprlib.runs import comparing
-
     print(comparing.compare(*runs).round(4).to_string())
     print("\nlow and high bound the lead over the first run, with 95% confidence over test sources.")
 

@@ -27,7 +27,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'pprlib/core/kernels.py'),
                                      'pprlib.core.kernels.ReusedOutput.__torch_function__': ( 'fast/kernels.html#reusedoutput.__torch_function__',
                                                                                               'pprlib/core/kernels.py'),
-                                     'pprlib.core.kernels._features': ('fast/kernels.html#_features', 'pprlib/core/kernels.py'),
                                      'pprlib.core.kernels._product': ('fast/kernels.html#_product', 'pprlib/core/kernels.py'),
                                      'pprlib.core.kernels._suits_the_processor': ( 'fast/kernels.html#_suits_the_processor',
                                                                                    'pprlib/core/kernels.py'),

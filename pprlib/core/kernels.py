@@ -84,17 +84,13 @@ def has_onednn() -> bool:
     "Whether oneDNN's product works in this build of torch."
     try:
         return bool(_product(torch.ones(2, 8), torch.ones(4, 8)).eq(8).all())
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return False
-
-
-def _features() -> Any:
-    return getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch don't say
 
 
 def _suits_the_processor() -> str:
     instructions = torch.backends.cpu.get_cpu_capability()
-    if instructions == "AVX512" and _features().get("sse4a"):  # which only AMD has
+    if instructions == "AVX512" and torch.cpu.get_capabilities().get("sse4a"):  # which only AMD has
         return "onednn"
     return "onednn_thin" if instructions in ("AVX2", "AVX512") else "default"
 
@@ -148,7 +144,7 @@ def packed_linear(
 
 def has_bf16() -> bool:
     "Whether this is an x86 processor with instructions for bf16. Others emulate it, slowly."
-    return bool(_features().get("avx512_bf16"))
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 # %% ../../nbs/fast/11_kernels.ipynb #443bb28a
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

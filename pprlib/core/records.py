@@ -69,7 +69,7 @@ def read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
         version = record["format_version"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise DamagedError(f"{path} is damaged, or pprlib did not write it.") from None
     if version == 1:
         return _from_version_1(record)

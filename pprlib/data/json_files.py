@@ -134,7 +134,7 @@ def _is_lines(text: str) -> bool:
     first, _, rest = text.lstrip().replace("\r", "\n").partition("\n")
     try:
         return not first or (bool(rest.strip()) and isinstance(json.loads(first), dict | str))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
 
 

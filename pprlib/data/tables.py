@@ -229,7 +229,8 @@ def workbook(path: Path, sheet: str | None, naming: Naming) -> Iterator[Record]:
         with CalamineWorkbook.from_path(path) as book:
             if sheet is not None:
                 check_choice("sheet", sheet, book.sheet_names)
-            sheets = {name: book.get_sheet_by_name(name) for name in ([sheet] if sheet else book.sheet_names)}
+            names = [sheet] if sheet else book.sheet_names
+            sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
             tables = {
                 name: [
                     (n, list(map(_text, row)))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+lazy from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model  # slow, and often not needed
 
 from ..core.checks import notice
 from ..core.pretrained import quietly
@@ -28,8 +29,6 @@ def check_adapter(peft_config: Any) -> None:
 
 def with_adapter(model: Any, peft_config: Any, seed: int) -> Any:
     "A `PeftModel` around `model`, with our adapter if `peft_config` is None."
-    from peft import LoraConfig, get_peft_model  # slow to import, and often not needed
-
     conv = model.config.model_type == "gpt2"  # its layers store their weights transposed
     ours = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", fan_in_fan_out=conv)
     check_adapter(config := copy.deepcopy(peft_config or ours))
@@ -50,8 +49,6 @@ def base_of(name: str | Path) -> str | None:
     "The base model of the adapter in this folder, or None if it holds no adapter."
     if not Path(name, "adapter_config.json").is_file():
         return None
-    from peft import PeftConfig
-
     check_adapter(config := PeftConfig.from_pretrained(str(name)))
     if not config.base_model_name_or_path:
         raise ValueError(f"The adapter in {name} names no base model. Set one in its adapter_config.json.")
@@ -60,8 +57,6 @@ def base_of(name: str | Path) -> str | None:
 
 def load_adapter(model: Any, folder: str | Path) -> Any:
     "A `PeftModel` around `model`, with the adapter in `folder`, ready to be trained further."
-    from peft import PeftModel
-
     return PeftModel.from_pretrained(model, str(folder), is_trainable=True).eval()
 
 

@@ -54,11 +54,7 @@ def _obstacle(model: Any) -> str | None:
             raise  # a full GPU says nothing about the model
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             return f"its layers are not the expected ones ({error})"
-    # torch 2.9 brought the first way to ask, and refuses the second once tf32=True has used the first.
-    products = (
-        getattr(torch.backends.cuda.matmul, "fp32_precision", "") or torch.get_float32_matmul_precision()
-    )
-    exact = model.dtype == torch.float32 and products in ("none", "ieee", "highest")
+    exact = model.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision in ("none", "ieee")
     agree = torch.allclose(found, expected, atol=1e-3 if exact else 0.25, rtol=0, equal_nan=True)
     return None if agree else "the fast path's scores differ from its own"
 

@@ -155,7 +155,7 @@ class Memory:
     values: list[Tensor]
     bias: Tensor
 
-    def select(self, sources: Tensor) -> "Memory":
+    def select(self, sources: Tensor) -> Memory:
         "Only these sources."
         return Memory([k[sources] for k in self.keys], [v[sources] for v in self.values], self.bias[sources])
 

@@ -102,7 +102,7 @@ def count_unknown(generator: Generator, rows: Sequence[Row]) -> int:
         for *sides, a, b in zip(sources, references, read, written, strict=True):
             if tokenizer.unk_token_id in a + b:
                 count += 1
-                illegible += any(map(partial(_is_illegible, tokenizer), sides, (a, b)))
+                illegible += any(map(partial(_is_illegible, tokenizer), sides, (a, b), strict=True))
             else:
                 count += any(mark in sides[1] for mark in lost)
     if illegible > 0.9 * len(rows):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from peft.tuners.lora import Linear
 
 from ..core.kernels import kernel_name, packed_linear, replays
 
@@ -24,8 +25,6 @@ def _lean_forward(base: Any, dropout: Any, a: Tensor, b: Tensor, scale: float, x
 
 def _lean(layer: Any) -> partial[Tensor] | None:
     "A lean `forward` for a linear layer with one plain adapter. None for any other, such as DoRA's."
-    from peft.tuners.lora import Linear
-
     if type(layer) is not Linear or type(layer.base_layer) is not torch.nn.Linear or "forward" in vars(layer):
         return None
     (name, *others), base = layer.lora_A, layer.base_layer

@@ -99,14 +99,14 @@ def node_states(decoder: Decoder, memory: Memory, forest: Forest) -> Tensor:
     def attend_self(layer: int, x: Tensor) -> Tensor:
         a = decoder.self_attention[layer]
         q, k, v = (bundles.cut(projection(x)) for projection in (a.q, a.k, a.v))
-        return a.out(bundles.join(list(map(a.mix, q, k, v, biases))))
+        return a.out(bundles.join(list(map(a.mix, q, k, v, biases, strict=True))))
 
     def attend_source(layer: int, x: Tensor) -> Tensor:
         a = decoder.cross_attention[layer]
         k, v, bias = (
             one.chunk(len(biases)) for one in (memory.keys[layer], memory.values[layer], memory.bias)
         )
-        return a.out(bundles.join(list(map(a.mix, bundles.cut(a.q(x)), k, v, bias))))
+        return a.out(bundles.join(list(map(a.mix, bundles.cut(a.q(x)), k, v, bias, strict=True))))
 
     return decoder.states(forest.tokens[None], forest.depths[None], attend_self, attend_source)[0]
 

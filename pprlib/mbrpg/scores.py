@@ -30,7 +30,7 @@ def overlap_scores(rows: Sequence[Row], outputs: Sequence[str], tokenize: str = 
     scorer = RougeScorer(
         ["rouge1", "rouge2"], tokenizer=SimpleNamespace(tokenize=terms)
     )  # its own knows only a-z
-    rouge = list(map(scorer.score_multi, references, outputs))
+    rouge = list(map(scorer.score_multi, references, outputs, strict=True))
     scores = {f"bleu_{n}": bleu(n, references) for n in (2, 4)}
     scores |= {f"rouge_{n}": 100 * fmean(one[f"rouge{n}"].fmeasure for one in rouge) for n in (1, 2)}
     return scores | {"ibleu": 0.9 * scores["bleu_4"] - 0.1 * bleu(4, [[row["source"]] for row in rows])}

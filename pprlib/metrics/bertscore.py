@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
+lazy from bert_score.utils import model2layers  # slow to import
 
 from ..core.checks import check_aligned
 from ..core.pretrained import load, token_limit, tokenize
@@ -24,8 +25,6 @@ _ORGANISATIONS = ("FacebookAI", "google-bert", "distilbert", "albert", "xlnet", 
 
 def default_layer(name: str) -> int:
     "The layer that the bert-score package reads for this model."
-    from bert_score.utils import model2layers  # slow to import, and needed only here
-
     owner, _, short = name.partition("/")
     layer = model2layers.get(short if owner in _ORGANISATIONS else name)
     if layer is None:

@@ -74,12 +74,12 @@ class Sari:
 
     def __call__(self, sources: Sequence[str], candidates: Sequence[str], references: Column) -> list[float]:
         own = references_for("SARI", sources, candidates, references)
-        return list(map(_mean_f1, map(sari_counts, sources, candidates, own)))
+        return list(map(_mean_f1, map(sari_counts, sources, candidates, own, strict=True)))
 
     def corpus(self, sources: Sequence[str], candidates: Sequence[str], references: Column) -> float:
         "Corpus SARI, in [0, 1]."
         own = references_for("SARI", sources, candidates, references)
-        return _mean_f1(np.sum(list(map(sari_counts, sources, candidates, own)), axis=0))
+        return _mean_f1(np.sum(list(map(sari_counts, sources, candidates, own, strict=True)), axis=0))
 
 # %% ../../nbs/library/metrics/edits.ipynb #e016697c
 def gleu_counts(source: str, candidate: str, references: Sequence[str]) -> np.ndarray:
@@ -91,7 +91,11 @@ def gleu_counts(source: str, candidate: str, references: Sequence[str]) -> np.nd
 
     return np.array(
         [
-            [len(text.split()), *map(Counter.total, news), *map(matches, olds, news, ngrams(text))]
+            [
+                len(text.split()),
+                *map(Counter.total, news),
+                *map(matches, olds, news, ngrams(text), strict=True),
+            ]
             for text in references
         ]
     )
@@ -114,14 +118,15 @@ class Gleu:
 
     def __call__(self, sources: Sequence[str], candidates: Sequence[str], references: Column) -> list[float]:
         own = references_for("GLEU", sources, candidates, references)
+        each = map(gleu_counts, sources, candidates, own, strict=True)
         return [
             fmean(map(_gleu, counts.clip(min=1))) if text.strip() else 0.0
-            for text, counts in zip(candidates, map(gleu_counts, sources, candidates, own), strict=True)
+            for text, counts in zip(candidates, each, strict=True)
         ]
 
     def corpus(self, sources: Sequence[str], candidates: Sequence[str], references: Column) -> float:
         "Corpus GLEU, in [0, 1]."
         own = references_for("GLEU", sources, candidates, references)
-        counts = list(map(gleu_counts, sources, candidates, own))
+        counts = list(map(gleu_counts, sources, candidates, own, strict=True))
         draws = (random.Random(101 * number) for number in range(500))
         return fmean(_gleu(np.sum([one[draw.randrange(len(one))] for one in counts], 0)) for draw in draws)

@@ -31,7 +31,7 @@ from .utility import Utility, columns_for, name_of, rows_of, score
 def _guard(factor: Callable[[str, str], float]) -> Utility:
     def guard(sources: Sequence[str], candidates: Sequence[str]) -> list[float]:
         check_aligned(sources, candidates)
-        return list(map(factor, sources, candidates))
+        return list(map(factor, sources, candidates, strict=True))
 
     guard.__name__ = guard.__qualname__ = factor.__name__
     guard.__doc__ = factor.__doc__

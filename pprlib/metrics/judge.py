@@ -47,7 +47,7 @@ class Judge:
 
     def __call__(self, sources: Sequence[str], outputs: Sequence[str]) -> dict[str, float]:
         entailed = self._entailment.both_ways(sources, outputs)
-        edits = list(map(word_edits, sources, outputs))
+        edits = list(map(word_edits, sources, outputs, strict=True))
         return {
             "entailed": fmean(entailed),
             "reworded_and_entailed": fmean(

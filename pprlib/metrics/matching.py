@@ -29,7 +29,7 @@ class Chrf:
 
     def __call__(self, sources: Sequence[str], candidates: Sequence[str], references: Column) -> list[float]:
         own = references_for("chrF", sources, candidates, references)
-        return [found.score / 100 for found in map(CHRF().sentence_score, candidates, own)]
+        return [found.score / 100 for found in map(CHRF().sentence_score, candidates, own, strict=True)]
 
     def corpus(self, sources: Sequence[str], candidates: Sequence[str], references: Column) -> float:
         "Corpus chrF, in [0, 1]."
@@ -51,7 +51,10 @@ class Rouge:
         own = references_for("ROUGE", sources, candidates, references)
         if not all(re.search("[A-Za-z0-9]", texts[0]) for texts in own):
             notice("ROUGE reads only a to z and digits, and some references have none. Use chrF for them.")
-        return [float(one[self.__name__].fmeasure) for one in map(self._scorer.score_multi, own, candidates)]
+        return [
+            float(one[self.__name__].fmeasure)
+            for one in map(self._scorer.score_multi, own, candidates, strict=True)
+        ]
 
 # %% ../../nbs/library/metrics/matching.ipynb #dd1f08d0
 @named("utility", "exact_match")

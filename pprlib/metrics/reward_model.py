@@ -90,7 +90,7 @@ class PreferenceModel:
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         tokenizer, scores = self._tokenizer, []
-        for whole in map(operator.add, prompts, completions):
+        for whole in map(operator.add, prompts, completions, strict=True):
             text = whole if isinstance(whole, str) else tokenizer.apply_chat_template(whole, tokenize=False)
             ids = tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
             scores.append(self._model(ids.to(self._model.device)).logits[0, 0])

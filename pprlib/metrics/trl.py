@@ -16,6 +16,8 @@ from functools import cache
 from threading import Thread
 from typing import Any
 
+lazy from transformers import TrainerState
+
 from ..core.terminal import say
 
 OFFERED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -61,8 +63,6 @@ def _ids(text: Any, tokens_of: Any) -> list[int] | None:
 # %% ../../nbs/library/metrics/trl.ipynb #4aac30b2
 def offered(sources: Sequence[str], candidates: Sequence[str], chats: Sequence[Any]) -> dict[str, Any]:
     "TRL's arguments. `chats` has each candidate's messages, or None where its prompt is plain."
-    from transformers import TrainerState
-
     tokens_of, state, logged = _scene.get()
     logged, texts = logged or Logged(), [getattr(text, "raw", text) for text in candidates]
     return {

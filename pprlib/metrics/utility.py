@@ -104,7 +104,7 @@ class Unscored(float):
 def _is_finite(value: Any) -> bool:
     try:
         return math.isfinite(value)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         return False
 
 # %% ../../nbs/library/metrics/calling.ipynb #c1f4ab26

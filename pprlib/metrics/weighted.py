@@ -15,6 +15,7 @@ from typing import Any
 from ..core.checks import check_aligned
 from ..core.names import by_name, names_of
 from .utility import Row, Unscored, Utility, call, columns_of, name_of, rows_of, score
+lazy from .reward_model import PreferenceModel  # so that a sum needs no torch
 
 # %% ../../nbs/library/metrics/weighted.ipynb #dae1ba0f
 class Weighted:
@@ -53,8 +54,6 @@ def _as_utility(given: Any) -> Utility:
             f"metric itself: {found.__name__}{'()' * isinstance(found, type)}, from {found.__module__}."
         )
     if isinstance(given, str) or hasattr(given, "save_pretrained"):
-        from pprlib.metrics.reward_model import PreferenceModel  # here, so that a sum needs no torch
-
         return PreferenceModel(given)
     return given
 

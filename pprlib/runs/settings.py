@@ -172,7 +172,7 @@ def as_meant(name: str, value: Any) -> Any:
         number = float(str(value))
         if kind is float or number.is_integer():
             return kind(number)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         pass
     wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
     raise ValueError(f"The parameter {name} must be {wanted}, but it is {value!r}.")

@@ -42,7 +42,7 @@ def is_whole(folder: Path) -> bool:
         return all((folder / name).stat().st_size == size for name, size in record["files"].items()) and all(
             checksum(folder / name) == expected for name, expected in sums.items()
         )
-    except (FileNotFoundError, DamagedError, KeyError):
+    except FileNotFoundError, DamagedError, KeyError:
         return False
 
 

@@ -67,9 +67,11 @@ class PlanningTrainer(FreezingTrainer):
     def _plans(self, parts: Sequence[Sequence[Row]]) -> list[Plan]:
         encoded = list(map(self._generator.encode, parts))
         with self.accelerator.autocast(), self._scoring(self._logged):
-            groups, terms = zip(*map(self._plan, parts, encoded), strict=True)
+            groups, terms = zip(*map(self._plan, parts, encoded, strict=True), strict=True)
         shares = shares_of([[len(nodes_of(edges_of(own)))] for own in terms])
-        return list(map(Plan, encoded, groups, as_one_batch(terms), (share for (share,) in shares)))
+        return list(
+            map(Plan, encoded, groups, as_one_batch(terms), (share for (share,) in shares), strict=True)
+        )
 
     @without_cudnn_attention()
     def train(self, *args: Any, **kwargs: Any) -> Any:
