@@ -150,7 +150,8 @@ def run_list(study: Study) -> list[str]:
         f"Each is `papermill nbs/90_experiments.ipynb -p preset {study.preset}` with these parameters, where "
         "`dataset` is a folder of [our data](README.md#the-data). End the command with `> run.ipynb`. "
         "A record holds its settings, versions and hardware, and the size and hash of its rows.",
-        "A run with a budget of steps repeats its result on one machine. Another kind of processor rounds "
-        "differently, and there the same seed can end points away from its record, as a new seed would.",
+        "A run with a budget of steps repeats its result on one machine, with the same libraries. Another "
+        "kind of processor or version of torch may round differently, and the same seed can then end points "
+        "away from its record, as a new seed would. Most records are from Python 3.11 and torch 2.13.",
         table("Record", rows, "---"),
     ]

@@ -29,9 +29,10 @@ def on_four_tasks(page: Page) -> None:
     )
     tasks.four_tasks(page)
     page.remark(
-        "The recorded runs on this page trained T5's embeddings. Except on a task that is new to the model, "
-        "the default recipe [freezes them](../nbs/library/training/freezing.ipynb), so a rerun fits a few "
-        "more steps into its minutes."
+        "The runs on this page trained T5's embeddings, but for [those of 8 minutes](#time-to-a-score). "
+        "Except on a task that is new to the model, the default recipe "
+        "[freezes them](../nbs/library/training/freezing.ipynb), so a rerun fits a few more steps into its "
+        "minutes."
     )
 
 # %% ../../nbs/report/our_text.ipynb #cfa29557
@@ -138,8 +139,8 @@ def on_time_to_score(page: Page) -> None:
         tasks.time_to_score(page.study, TIMED),
     )
     page.remark(
-        "Half the time comes close in SARI. A language model read 30 outputs of its first seed: 6 bend a "
-        "fact, and 4 more lose one. Of 30 of the preset's, 10 lose or bend one. Its whole command, with "
+        "Half the time costs nearly a point of SARI. A language model read 20 outputs of each of its seeds, "
+        "and 19 of the 60 lose or bend a fact. So do 10 of 30 of the preset's, whose whole command, with "
         "loading and testing, took 13 minutes."
     )
 

@@ -115,7 +115,7 @@ def headlines(study: Study, benchmarks: Mapping[str, Record]) -> dict[str, str]:
         "A PPR step at 32 beams": f"{faster['kernel']:.1f}× faster than the plain recipe with the same "
         f"result, in {step.peak_gb['kernel']:.1f} GB instead of {step.peak_gb['plain']:.1f}. "
         f"{faster['bf16']:.1f}× with bf16. A second timing in fp32 gave {again}. "
-        "That is on an AMD processor, and [a Xeon gains less]"
+        "That is on an AMD processor with AVX-512, and [a Xeon gains less]"
         "(figures/README.md#the-limit).",
         "On a GPU": f"{gpu_headline(benchmarks['speed_gpu'], benchmarks['beside_trl_gpu'])} "
         "That is [one H100, with stand-ins for the models' weights](figures/README.md#on-a-gpu).",
