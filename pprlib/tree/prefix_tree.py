@@ -13,7 +13,6 @@ from statistics import fmean
 from typing import Any
 
 from ..core.checks import check_choice
-lazy from .drawing import draw_tree  # so that a tree alone needs no matplotlib
 
 # %% ../../nbs/10_prefix_tree.ipynb #5004258b
 SOURCE = "How can I learn to cook?"
@@ -84,4 +83,6 @@ class PrefixTree[Token: Hashable]:
 
     def draw(self, pairs: str = "dominate", label: Callable[[Token], str] = str, ax: Any = None) -> Any:
         "Draw tokens, values and compared branches, and return the figure. `label` spells a token."
+        from pprlib.tree.drawing import draw_tree  # here, so that a tree alone needs no matplotlib
+
         return draw_tree(self, pairs, label, ax)
