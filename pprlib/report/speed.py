@@ -61,7 +61,7 @@ def speed(page: Page, record: Record) -> None:
     page.add(
         "Part of the gain comes from asking for less memory, which is slow to get on this virtual machine. "
         f"For T5 at 16 × 32, the plain recipe spends {system['plain']:.0f} processor-seconds a step in the "
-        f"operating system, and ours {system['kernel']:.0f}. Expect a smaller gain where memory is quicker.",
+        f"operating system, and ours {system['kernel']:.1f}. Expect a smaller gain where memory is quicker.",
         "The fp32 recipes found the same candidates. "
         f"bf16 found at least {min(step['same_candidates'] for step in inexact):.0%} of them, "
         f"and moved a utility by at most {max(step['utility_gap'] for step in inexact):.4f}.",
