@@ -1,5 +1,6 @@
 """Tiny random models, saved as folders so that they load as a user's would."""
 
+import gc
 import json
 import os
 
@@ -22,6 +23,21 @@ from pprlib import PPRTrainer
 from pprlib.core import checks
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or the oracle bm25s has JAX take most of a GPU
+
+
+def pytest_collection_finish():
+    """Every `train()` collects garbage. This spares it a walk through all that the imports made."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks at exit
+
+
+@pytest.fixture
+def blank_pictures(monkeypatch):
+    """A run makes its plots, but saves them as empty files. Drawing them is a quarter of a tiny run."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, path, **options: path.touch())
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,8 @@ from pprlib.__main__ import main
 from pprlib.generation.loading import load_generator
 from pprlib.training.anchoring import Anchor
 
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
 
 def turn(role, content):
     return {"role": role, "content": content}

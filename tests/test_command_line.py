@@ -14,6 +14,8 @@ from pprlib.__main__ import main
 from pprlib.runs.comparing import paired_interval
 from pprlib.runs.settings import NAMES
 
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
 TRL_REWARD = '''
 def reward(prompts, completions, **kwargs):
     """As written for TRL's GRPOTrainer."""

@@ -78,7 +78,9 @@ def test_branches_start_alike_and_exactly_the_best_is_kept(make, monkeypatch, cr
 
     kept = []
     monkeypatch.setattr(Planner, "plan", watched)
-    trainer = make(credit=credit, max_steps=12, mle_warmup_steps=warmup, use_cpu=device == "cpu")
+    trainer = make(
+        gold=GOLD[:4], credit=credit, max_steps=12, mle_warmup_steps=warmup, use_cpu=device == "cpu"
+    )
     trainer.train()
     assert set(winners) == {0, 1, 2} and torch.equal(everything(trainer.optimizer), kept[-1])
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {12 * 2}
@@ -183,7 +185,7 @@ def test_a_checkpoint_holds_the_selector_and_the_window(make, tmp_path, credit):
         def on_save(self, args, state, control, **kwargs):
             control.should_training_stop = True
 
-    settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 5, "credit": credit}
+    settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 5, "credit": credit, "gold": GOLD[:4]}
     unbroken = make(**settings | {"save_strategy": "no"})
     unbroken.train()
     stopped = make(**settings)

@@ -84,7 +84,8 @@ def test_arguments_and_methods_that_cannot_work_are_refused(saved, rows, make):
     ids=lambda settings: next(iter(settings)),
 )
 def test_options_that_leave_the_result_alone(make, rows, settings):
-    usual, changed = make(eval_dataset=rows[:3]), make(eval_dataset=rows[:3], **settings)
+    short = {"eval_dataset": rows[:3], "max_steps": 2, "mle_warmup_steps": 1}  # one step of each kind
+    usual, changed = make(**short), make(**short | settings)
     usual.train(), changed.train()
     torch.testing.assert_close(weights(usual), weights(changed))
 

@@ -20,6 +20,8 @@ from pprlib.runs import data, results
 from pprlib.runs.presets import PRESETS
 from pprlib.training import budget, checkpoints, configs
 
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch
 from pprlib.__main__ import main
@@ -113,7 +115,7 @@ def test_a_run_on_the_sample_keeps_the_rows_that_it_began_with(
 
 @pytest.mark.parametrize("method", ["ppr", "mle"])
 def test_minutes_become_steps_that_a_resumed_run_keeps(command, tmp_path, monkeypatch, method):
-    ticks, timed = count(), {"method": method, "max_steps": None, "minutes": 1}
+    ticks, timed = count(), {"method": method, "max_steps": None, "minutes": 1, "max_new_tokens": 4}
     monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     assert main(command("unbroken", **timed)) == 0
     record = json.loads((tmp_path / "unbroken/results.json").read_text())
@@ -127,7 +129,8 @@ def test_minutes_become_steps_that_a_resumed_run_keeps(command, tmp_path, monkey
     assert_same_results(tmp_path)
 
     warmup = record["method_settings"].get("mle_warmup_steps")
-    assert main(command("in_steps", method=method, max_steps=record["steps"], mle_warmup_steps=warmup)) == 0
+    in_steps = timed | {"minutes": None, "max_steps": record["steps"], "mle_warmup_steps": warmup}
+    assert main(command("in_steps", **in_steps)) == 0
     log = json.loads((tmp_path / "in_steps/results.json").read_text())["log"]
     assert log[-2]["eval_loss"] == record["log"][-2]["eval_loss"]
 

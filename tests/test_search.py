@@ -124,12 +124,12 @@ def test_each_draw_continues_its_own_prefix(family):
     model, (ids, mask) = tiny_model(family), uneven_batch(lengths=(3,))
     torch.manual_seed(0)
     draws = [own for _ in range(10) for own in search.sample(model, ids, mask, 100, 4)[0]]
-    fast, slow = (
-        torch.tensor(
-            [plain.edge_log_probs(model, ids, mask, path(0, tuple(t)), [[tuple(t)]])[-1].item() for t in side]
-        )
-        for side in (draws[::2], plain.sample(model, ids, mask, 500, 4)[0])
-    )
+
+    def of_last_tokens(side):
+        sequences = [tuple(tokens) for tokens in side]
+        return plain.edge_log_probs(model, ids, mask, [path(0, one)[-1] for one in sequences], [sequences])
+
+    fast, slow = of_last_tokens(draws[::2]), of_last_tokens(plain.sample(model, ids, mask, 500, 4)[0])
     assert abs(fast.mean() - slow.mean()) < 4 * ((fast.var() + slow.var()) / 500).sqrt()
 
 
