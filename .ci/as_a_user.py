@@ -16,8 +16,8 @@ readme = Path(sys.argv[1]).resolve()
 assert readme.parent not in Path(pprlib.__file__).parents, "pprlib was imported from the checkout"
 assert find_spec("pprlib.report") is None, "the wheel holds the report code"
 
-small = "--max-steps 2 --test-size 4 --validation-size 4 --beam-sizes 1 --output-dir runs/first"
-subprocess.run(["pprlib", "train", "--method", "ppr", *small.split()], check=True)
+small = "--max-steps 2 --batch-size 2 --test-size 2 --validation-size 2 --beam-sizes 1"
+subprocess.run(f"pprlib train --method ppr --output-dir runs/first {small}".split(), check=True)
 rewritten = subprocess.check_output(["pprlib", "generate", "runs/first"], input=b"Why is the sky blue?\n")
 assert len(rewritten.splitlines()) == 1
 

@@ -1,6 +1,8 @@
 """Execute notebooks top to bottom: `python .ci/run_notebooks.py [--save] [NOTEBOOK ...]`.
 
-With --save, the outputs are written back, without the timings that would change every diff.
+With --save, the outputs are written back, without the timings that would change every diff. Without it,
+the experiments notebook trains for a few steps only. It asserts nothing about the model, and at its full
+length it is by far the slowest.
 """
 
 import argparse
@@ -15,8 +17,11 @@ import nbformat
 from forked_kernel import ForkedKernel
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
+from papermill.iorw import load_notebook_node
+from papermill.parameterize import parameterize_notebook
 
 NBS = Path(__file__).resolve().parents[1] / "nbs"
+BRIEFLY = {"90_experiments.ipynb": {"max_steps": 5, "batch_size": 2, "validation_size": 4, "test_size": 4}}
 
 
 def every_notebook() -> list[Path]:
@@ -27,6 +32,8 @@ def every_notebook() -> list[Path]:
 
 def execute(path: Path, save: bool) -> bool:
     notebook = nbformat.read(path, as_version=4)
+    if path.name in BRIEFLY and not save:
+        notebook = parameterize_notebook(load_notebook_node(str(path)), BRIEFLY[path.name])
     client = NotebookClient(
         notebook,
         extra_arguments=["--IPKernelApp.log_level=ERROR"],
@@ -34,9 +41,8 @@ def execute(path: Path, save: bool) -> bool:
         coalesce_streams=True,
         resources={"metadata": {"path": path.parent}},
     )
-    short = path.resolve().parent != NBS  # imports would be most of its time
     checks_imports = any("sys.modules" in cell.source for cell in notebook.cells)
-    if short and not checks_imports:
+    if not checks_imports:
         client.kernel_manager_class = ForkedKernel
     start = time.perf_counter()
     try:
