@@ -78,9 +78,7 @@ def test_branches_start_alike_and_exactly_the_best_is_kept(make, monkeypatch, cr
 
     kept = []
     monkeypatch.setattr(Planner, "plan", watched)
-    trainer = make(
-        gold=GOLD[:4], credit=credit, max_steps=12, mle_warmup_steps=warmup, use_cpu=device == "cpu"
-    )
+    trainer = make(credit=credit, max_steps=12, mle_warmup_steps=warmup, use_cpu=device == "cpu")
     trainer.train()
     assert set(winners) == {0, 1, 2} and torch.equal(everything(trainer.optimizer), kept[-1])
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {12 * 2}
