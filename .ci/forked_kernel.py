@@ -1,5 +1,6 @@
 """A Jupyter kernel that is forked from a process with the slow imports already done."""
 
+import gc
 import os
 from multiprocessing import get_context
 from multiprocessing.process import BaseProcess
@@ -9,10 +10,12 @@ from ipykernel.kernelapp import IPKernelApp
 from jupyter_client.manager import AsyncKernelManager
 
 FORKS = get_context("forkserver")
-FORKS.set_forkserver_preload(["forked_kernel", "datasets", "transformers.trainer"])
+SLOW = ["datasets", "matplotlib.pyplot", "scipy.stats", "transformers.trainer"]
+FORKS.set_forkserver_preload(["__main__", *SLOW])  # a child imports `__main__` anew, unless it is here
 
 
 def serve(arguments: list[str], folder: str) -> None:
+    gc.freeze()  # or each collection walks through all that the imports made
     os.chdir(folder)
     IPKernelApp.launch_instance(arguments, parent_handle=os.getppid())
 
