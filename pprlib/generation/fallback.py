@@ -62,6 +62,7 @@ def _obstacle(model: Any) -> str | None:
 _verdicts: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
+@torch.compiler.disable  # or `torch_compile` spends a long time compiling this one check
 def has_fast_path(model: Any) -> bool:
     "Whether the fast path agrees with this model's own `forward`. Says so once if it does not."
     if model not in _verdicts:
