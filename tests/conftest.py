@@ -40,6 +40,12 @@ def blank_pictures(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, path, **options: path.touch())
 
 
+@pytest.fixture
+def default_kernel(monkeypatch):
+    """No layer of a tiny model is large enough for oneDNN, and looking for one is a third of its time."""
+    monkeypatch.setenv("PPRLIB_KERNEL", "default")
+
+
 @pytest.fixture(autouse=True)
 def fresh_notices():
     checks._said.clear()
@@ -144,6 +150,7 @@ def tiny(saved, data_folder, tmp_path):
         "scorer_layer": 2,
         "selector_model": saved("bert"),
         "max_steps": 5,
+        "max_new_tokens": 8,
         "learning_rate": 3e-3,
         "output_dir": str(tmp_path / "run"),
     }

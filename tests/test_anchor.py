@@ -11,6 +11,8 @@ from pprlib.generation.loading import load_generator
 from pprlib.losses.edges import Group, likelihood
 from pprlib.training.anchoring import Anchor, loss_and_divergence
 
+pytestmark = pytest.mark.usefixtures("default_kernel")
+
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_the_divergence_is_torchs_over_each_distinct_prefix(family, device, fast):

@@ -14,7 +14,7 @@ from pprlib.__main__ import main
 from pprlib.runs.comparing import paired_interval
 from pprlib.runs.settings import NAMES
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
+pytestmark = pytest.mark.usefixtures("blank_pictures", "default_kernel")
 
 TRL_REWARD = '''
 def reward(prompts, completions, **kwargs):

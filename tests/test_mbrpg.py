@@ -15,6 +15,8 @@ from pprlib.mbrpg.planning import Planner
 from pprlib.mbrpg.selector import auc, draw, extremity
 from pprlib.training.references import reference_losses, reference_nll
 
+pytestmark = pytest.mark.usefixtures("default_kernel")
+
 
 def pairs(count, seed):
     """A true pair has the same words on both sides."""

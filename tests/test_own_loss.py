@@ -8,6 +8,8 @@ from transformers import HfArgumentParser
 from pprlib import Edge, ExploringTrainer, PPRConfig, PPRTrainer, Term, likelihood
 from pprlib.__main__ import main
 
+pytestmark = pytest.mark.usefixtures("default_kernel")
+
 MINE = """
 from pprlib import likelihood
 

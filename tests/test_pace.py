@@ -12,6 +12,8 @@ from pprlib import MBRPGTrainer, MLETrainer, PPRTrainer
 from pprlib.training import pace
 from pprlib.training.checkpoints import SEAL
 
+pytestmark = pytest.mark.usefixtures("default_kernel")
+
 
 @pytest.fixture
 def build(rows, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def a_device_for_each_process(monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-def test_two_processes_reach_the_weights_of_one(saved, tmp_path):
+def test_two_processes_reach_the_weights_of_one(saved, tmp_path, default_kernel):
     models = saved("t5"), saved("bert"), saved("llama")
     subprocess.run(
         [sys.executable, *TORCHRUN, in_processes.__file__, *models, tmp_path], check=True, timeout=400

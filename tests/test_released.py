@@ -20,7 +20,7 @@ from pprlib.__main__ import main
 from pprlib.core.records import read_record
 from pprlib.runs.inputs import function_in_file
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
+pytestmark = pytest.mark.usefixtures("blank_pictures", "default_kernel")
 
 RELEASED = Path(__file__).parent / "released"
 COMMAND = "train --model start --dataset toy --utility metric.py:variety --learning-rate 0.01 --beam-sizes 1"

@@ -20,7 +20,7 @@ from pprlib.runs import data, results
 from pprlib.runs.presets import PRESETS
 from pprlib.training import budget, checkpoints, configs
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
+pytestmark = pytest.mark.usefixtures("blank_pictures", "default_kernel")
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch
@@ -74,14 +74,13 @@ def assert_same_results(tmp_path):
 
 @pytest.mark.parametrize("method", ["ppr", "mbrpg"])
 def test_a_kill_in_the_middle_of_a_checkpoint(command, tmp_path, capsys, method):
-    done = subprocess.run(
-        [sys.executable, "-c", KILLED_WHILE_SAVING, *command("run", method=method)], timeout=300
-    )
+    own = {"method": method, "max_new_tokens": None}  # so the run fits its own limit
+    done = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *command("run", **own)], timeout=300)
     assert (
         done.returncode == -signal.SIGKILL and (tmp_path / f"run/checkpoints/{method}/checkpoint-6").is_dir()
     )
-    assert main(command("run", method=method, seed=1)) == 1 and "another seed" in capsys.readouterr().err
-    assert_same_run(tmp_path, command, method=method)
+    assert main(command("run", seed=1, **own)) == 1 and "another seed" in capsys.readouterr().err
+    assert_same_run(tmp_path, command, **own)
     assert "checkpoint-4" in capsys.readouterr().err
 
 

@@ -19,6 +19,8 @@ from pprlib.runs.results import evaluate, save
 from pprlib.runs.run import Run, train
 from pprlib.runs.settings import Settings, resolve
 
+pytestmark = pytest.mark.usefixtures("default_kernel")
+
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOK = ROOT / "nbs/90_experiments.ipynb"
 
@@ -37,9 +39,7 @@ def papermill(folder, **parameters):
 
 @pytest.mark.parametrize("kind, method", [("t5", "ppr"), ("bart", "brio"), ("marian", "mrt"), ("t5", "mle")])
 def test_plain_transformers_gives_the_saved_predictions(tiny, saved, tmp_path, kind, method):
-    folder = finish(
-        tiny | {"model": saved(kind), "method": method, "max_new_tokens": 8, "max_steps": 12}
-    ).folder
+    folder = finish(tiny | {"model": saved(kind), "method": method, "max_steps": 12}).folder
     names = {
         "results.json",
         "predictions.jsonl",

@@ -6,6 +6,8 @@ from transformers import TrainerCallback, TrainingArguments
 from pprlib import BRIOTrainer, MLEConfig, MLETrainer, MRTTrainer, PPRConfig, PPRTrainer, Sari
 from pprlib.losses import ppr
 
+pytestmark = pytest.mark.usefixtures("default_kernel")
+
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_hinge_alone_learns_a_toy_utility_unless_its_sign_is_flipped(make, rows, monkeypatch, sign):
