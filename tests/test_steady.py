@@ -134,3 +134,10 @@ def test_a_full_gpu_is_not_taken_for_an_unknown_model(monkeypatch):
         patch.setattr(fallback, "fast_log_probs", full)
         fallback.has_fast_path(model)
     assert fallback.has_fast_path(model)
+
+
+def test_the_check_of_the_fast_path_is_not_compiled(monkeypatch):
+    model, compiling = tiny_model("t5"), []
+    monkeypatch.setattr(fallback, "_obstacle", lambda model: compiling.append(torch.compiler.is_compiling()))
+    torch.compile(lambda x: x * fallback.has_fast_path(model), backend="eager")(torch.ones(1))
+    assert compiling == [False]
